@@ -1,8 +1,9 @@
 # The C++ tests, which need neither Python nor XLA. Each target has its own folder under build/.
-.PHONY: test-native test-threads test-arm test-no-avx fuzz
+.PHONY: test-native test-threads test-arm test-no-avx test-clang test-macos fuzz
 
 NATIVE_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 FUZZ_SECONDS ?= 60
+CLANG ?= clang++
 
 SANITIZE = -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 
@@ -38,7 +39,21 @@ test-arm: setup
 	$(call native_build,arm,aarch64-linux-gnu-g++,,-DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  "-DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64;-L;/usr/aarch64-linux-gnu")
-	JAX_FP8_TEST_LEVEL=portable $(call native_test,arm)
+	JAX_FP8_TEST_LEVEL=neon $(call native_test,arm)
+
+test-clang: setup
+	$(call native_needs,$(CLANG),clang)
+	$(call native_build,clang,$(CLANG),-Werror,-DCMAKE_BUILD_TYPE=Release)
+	$(call native_test,clang)
+
+# Compiles and links for macOS on Arm, with the clang and the system headers in Zig's package.
+# Nothing runs.
+test-macos: setup
+	$(PYTHON) -m pip install --quiet "ziglang<1"
+	$(call native_build,macos,"$(abspath $(PYTHON));-m;ziglang;c++;-target;aarch64-macos",, \
+	  -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_BUILD_TYPE=Release \
+	  "-DCMAKE_CXX_ARCHIVE_CREATE=$(abspath $(PYTHON)) -m ziglang ar qc <TARGET> <OBJECTS>" \
+	  -DCMAKE_CXX_ARCHIVE_FINISH=true -DCMAKE_INSTALL_NAME_TOOL=true)
 
 # Optimized as a wheel is. Every test runs on a CPU with SSE3 at most, where a stray AVX
 # instruction faults; dispatch also runs on CPUs that lack one of the AVX2 level's features.
@@ -58,10 +73,10 @@ test-no-avx: setup
 # The corpus grows from run to run. A failing input is saved beside it; pass that file to
 # build/fuzz/tests/native/fuzz_targets to replay it.
 fuzz: setup
-	$(call native_needs,clang++,clang)
-	@ls "$$(clang++ -print-runtime-dir)"/libclang_rt.fuzzer*.a >/dev/null 2>&1 || \
+	$(call native_needs,$(CLANG),clang)
+	@ls "$$($(CLANG) -print-runtime-dir)"/libclang_rt.fuzzer*.a >/dev/null 2>&1 || \
 	  { echo "libFuzzer was not found: install the Debian package libclang-rt-dev." >&2; exit 1; }
-	$(call native_build,fuzz,clang++,-O1 $(SANITIZE) -fsanitize=fuzzer-no-link,-DJAX_FP8_FUZZ=ON)
+	$(call native_build,fuzz,$(CLANG),-O1 $(SANITIZE) -fsanitize=fuzzer-no-link,-DJAX_FP8_FUZZ=ON)
 	mkdir -p build/fuzz/corpus
 	$(FIXED_ADDRESSES) build/fuzz/tests/native/fuzz_targets build/fuzz/corpus -artifact_prefix=build/fuzz/ \
 	  -dict=tests/native/fuzz_targets.dict -max_len=1024 -len_control=0 -timeout=60 \

@@ -27,12 +27,11 @@ NB_MODULE(_native, m) {
   m.def(
       "cpu_levels",
       [] {
-        std::vector<std::tuple<std::string_view, bool, bool>> rows;
-        for (const auto& level : cpu::levels())
-          rows.emplace_back(level.name, level.usable(), level.proven);
+        std::vector<std::tuple<std::string_view, bool>> rows;
+        for (const auto& level : cpu::levels()) rows.emplace_back(level.name, level.usable());
         return rows;
       },
-      "(name, usable here, proven on hardware) for each level.");
+      "(name, usable here) for each level.");
   m.def("cpu_level", [] { return cpu::current_level().name; });
   m.def("select_cpu_level", cpu::select_level);
   m.def("cpu_kernel_for", [](const Request& request) {

@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_fp8 as fp8
 from jax_fp8 import _native, cuda
-from jax_fp8.formats import BF16, E4M3FN, F32
+from jax_fp8.formats import BF16, E4M3FN, E5M2, F32
 
 
 def _integers(dtype: np.dtype, *shape: int) -> np.ndarray:
@@ -20,8 +20,8 @@ def _integers(dtype: np.dtype, *shape: int) -> np.ndarray:
     return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
 
 
-def _product(rows: int, dtype: np.dtype, contracting: int) -> bool:
-    x, codes = _integers(dtype, rows, 272), _integers(E4M3FN, 272, 80)
+def _product(rows: int, dtype: np.dtype, contracting: int, weight: np.dtype = E4M3FN) -> bool:
+    x, codes = _integers(dtype, rows, 272), _integers(weight, 272, 80)
     w = fp8.prepack(fp8.Fp8Array(codes, 0.5), contracting)
     result = fp8.dot(x, w, preferred_element_type=F32)
     return np.array_equal(result, x.astype(F32) @ codes.astype(F32) / 2)
@@ -45,7 +45,8 @@ _CHECKS: tuple[Callable[[], bool], ...] = (
     functools.partial(_product, 1, BF16, 0),
     functools.partial(_product, 1, BF16, 1),
     functools.partial(_product, 7, BF16, 0),
-    functools.partial(_product, 100, F32, 0),
+    # f32 by a format with infinities stays in f32 at every level.
+    functools.partial(_product, 100, F32, 0, E5M2),
     functools.partial(_product, 100, E4M3FN, 0),
     _reductions,
     _round_trip,
@@ -65,18 +66,24 @@ def _self_check(label: str, launches: Callable[[], dict[str, int]]) -> bool:
     return all(passed.values())
 
 
+def _check_cpu_level(level: str) -> bool:
+    _native.select_cpu_level(level)
+    if _native.cpu_level() != level:
+        print(f"  {level}: FAILED its self-check")
+        return False
+    return _self_check(level, _native.cpu_launches)
+
+
 def main() -> int:
     packages = (f"{n} {importlib.metadata.version(n)}" for n in ("jax_fp8", "jax", "jaxlib"))
     print(f"{', '.join(packages)}, Python {platform.python_version()}")
     chosen, passed = _native.cpu_level(), []
     print(f"CPU: {platform.machine()}, level {chosen}")
     with jax.default_device(jax.devices("cpu")[0]):
-        for level, usable, proven in _native.cpu_levels():
-            if level == chosen or (usable and proven):
-                _native.select_cpu_level(level)
-                passed.append(_self_check(level, _native.cpu_launches))
-            elif usable and not level.endswith("-model"):
-                print(f"  {level}: opt-in; JAX_FP8_CPU_ISA={level} selects and checks it")
+        for level, usable in _native.cpu_levels():
+            if level == chosen or (usable and not level.endswith("-model")):
+                passed.append(_check_cpu_level(level))
+        _native.select_cpu_level(chosen)
     print(f"GPU: {cuda.status()}")
     if jax.default_backend() == "gpu":
         passed.append(_self_check("cuda", _native.cuda.launches))

@@ -27,12 +27,13 @@ def pytest_sessionstart(session):
 
 
 def _levels():
-    """The proven levels that run here, one that JAX_FP8_CPU_ISA names, and models of the rest."""
+    """Every level that this machine has, and in the slow tier, models of the others."""
     if ON_GPU:
         return ["mma", "wgmma"]
-    levels, chosen = _native.cpu_levels(), _native.cpu_level()
-    real = [name for name, usable, proven in levels if (usable and proven) or name == chosen]
-    return real + [name for name, *_ in levels if name.endswith("-model") and name[:-6] not in real]
+    usable = [name for name, runs_here in _native.cpu_levels() if runs_here]
+    real = [name for name in usable if not name.endswith("-model")]
+    models = [name for name in usable if name.removesuffix("-model") not in real]
+    return real + [pytest.param(name, marks=pytest.mark.slow) for name in models]
 
 
 @pytest.fixture(params=_levels())
@@ -44,5 +45,6 @@ def level(request, monkeypatch):
         return
     before = _native.cpu_level()
     _native.select_cpu_level(request.param)
+    assert _native.cpu_level() == request.param, "the level failed its self-check"
     yield request.param
     _native.select_cpu_level(before)

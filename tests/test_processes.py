@@ -1,6 +1,7 @@
 """What needs a process of its own: imports, the environment, caches, hosts and memory."""
 
 import os
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,14 +42,46 @@ def test_the_environment_picks_the_level():
     assert "portable stream" in run_python("-c", code, JAX_FP8_CPU_ISA="portable").stdout
 
 
-def test_the_default_level_is_the_best_proven_one():
-    best = [name for name, usable, proven in _native.cpu_levels() if usable and proven][-1]
-    code = PRELUDE + "print(fp8._native.cpu_level())"
-    assert run_python("-c", code, JAX_FP8_CPU_ISA="").stdout.strip() == best
+USABLE = [name for name, usable in _native.cpu_levels() if usable]
+BEST = [name for name in USABLE if not name.endswith("-model")][-1]
+
+
+def test_the_default_level_is_the_best_that_the_machine_has():
+    process = run_python("-c", PRELUDE + "print(fp8._native.cpu_level())", JAX_FP8_CPU_ISA="")
+    assert (process.stdout.strip(), process.stderr) == (BEST, "")
+
+
+TWO_PRODUCTS = """
+for rows in 3, 40:
+    x, w = np.ones((rows, 64), 'bfloat16'), np.full((64, 48), -2.0**-9, 'float8_e4m3fn')
+    assert (fp8.dot(x, w) == -1 / 8).all()
+print(fp8._native.cpu_level())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("amx-model" not in USABLE, reason="built without the software models")
+@pytest.mark.parametrize(
+    ("fault", "failing", "chosen"),
+    [
+        ("", [], "amx-model"),
+        ("stale-tile", ["amx-model"], "avx512-model"),
+        ("table-entry", ["amx-model", "avx512-model"], "avx512f-model"),
+        ("half-subnormals", ["amx-model", "avx512-model", "avx512f-model"], BEST),
+    ],
+)
+def test_a_level_that_fails_its_self_check_is_dropped_with_one_warning(fault, failing, chosen):
+    again = "fp8._native.select_cpu_level('amx-model')"
+    process = run_python(
+        "-c", PRELUDE + again + TWO_PRODUCTS, JAX_FP8_CPU_ISA="amx-model", JAX_FP8_MODEL_FAULT=fault
+    )
+    assert process.stdout.strip() == chosen
+    warning = r"level '(.*)' failed its self-check \(gemm of .* is .*, not .*\).*Please report"
+    assert re.findall(warning, process.stderr) == failing
 
 
 @pytest.mark.parametrize(
-    "name", ["avx3", *(name for name, usable, _ in _native.cpu_levels() if not usable)]
+    "name", ["avx3", *(name for name, usable in _native.cpu_levels() if not usable)]
 )
 def test_a_level_that_cannot_run_is_an_error(name):
     cause = "unknown" if name == "avx3" else "this machine lacks the"

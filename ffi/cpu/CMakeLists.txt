@@ -1,23 +1,36 @@
+# Multiplies fuse only where the source says so: quantizing must match its reference bit for bit.
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+
 add_library(jax_fp8_cpu STATIC
-  blocked_product.cc epilogue_runner.cc gather.cc gemm.cc gemm_plan.cc levels.cc operand_reader.cc
-  parallel.cc portable.cc quantize.cc reduce.cc window_folder.cc stream_product.cc)
+  levels/portable.cc blocked_product.cc caches.cc epilogue_runner.cc gather.cc gemm.cc gemm_plan.cc
+  gemm_schedule.cc levels.cc operand_reader.cc packer.cc parallel.cc quantize.cc reduce.cc
+  scratch.cc self_check.cc stream_product.cc trial.cc window_folder.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(jax_fp8_cpu PUBLIC jax_fp8_core Threads::Threads)
-# Multiplies fuse only where the source says so: quantizing must match its reference bit for bit.
-set(numeric_options -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
-target_compile_options(jax_fp8_cpu PRIVATE ${numeric_options})
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(jax_fp8_cpu PRIVATE avx2.cc avx512.cc)
+  target_sources(jax_fp8_cpu PRIVATE levels/avx2.cc levels/avx512f.cc levels/avx512_bf16.cc)
   target_compile_definitions(jax_fp8_cpu PRIVATE JAX_FP8_X86)
-  set_source_files_properties(avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mtune=skylake")
-  set_source_files_properties(avx512.cc PROPERTIES COMPILE_OPTIONS
-    "-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi;-mavx512bf16;-mfma;-mtune=icelake-server;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+  # GCC 12 warns about its own AVX-512 intrinsics.
+  set(avx512 -mavx512bw -mavx512dq -mavx512vl -mfma
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
+  set_property(SOURCE levels/avx2.cc PROPERTY COMPILE_OPTIONS -mavx2 -mfma -mf16c -mtune=skylake)
+  set_property(SOURCE levels/avx512f.cc PROPERTY COMPILE_OPTIONS ${avx512} -mtune=skylake-avx512)
+  set_property(SOURCE levels/avx512_bf16.cc
+    PROPERTY COMPILE_OPTIONS ${avx512} -mavx512vbmi -mavx512bf16 -mtune=icelake-server)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(jax_fp8_cpu PRIVATE levels/neon.cc)
+  target_compile_definitions(jax_fp8_cpu PRIVATE JAX_FP8_NEON)
 endif()
 
 if(JAX_FP8_MODELS)
-  target_sources(jax_fp8_cpu PRIVATE avx512_model.cc)
-  target_compile_definitions(jax_fp8_cpu PRIVATE JAX_FP8_MODELS)
+  target_sources(jax_fp8_cpu PRIVATE
+    levels/avx512f_model.cc levels/avx512_bf16_model.cc levels/model_faults.cc)
+  set_property(SOURCE levels.cc PROPERTY COMPILE_DEFINITIONS JAX_FP8_MODELS)
   # Fully optimizing vectors four times as wide as the registers takes minutes.
-  set_source_files_properties(avx512_model.cc PROPERTIES COMPILE_OPTIONS -Og)
+  set_property(SOURCE levels/avx512f_model.cc levels/avx512_bf16_model.cc
+    PROPERTY COMPILE_OPTIONS -Og)
 endif()
+
+# These only describe calls, once, so build time matters more than speed.
+set_property(SOURCE self_check.cc trial.cc PROPERTY COMPILE_OPTIONS -O1)

@@ -7,7 +7,7 @@ namespace {
 
 // Elements that each step handles at once: enough to hide the dispatch, few enough that a typical
 // program's values stay in L1.
-constexpr int64_t kBlock = 256;
+constexpr int64_t kBlock = 512;
 
 // A block is `rows` rows of `cols` columns, `stride` apart. Narrow tiles put several rows in one.
 struct Block {
@@ -16,14 +16,13 @@ struct Block {
 };
 
 void load_product(const Kernels& kernels, const SumsTile& tile, const Block& block, float* out) {
-  const int64_t col = block.cols.start - tile.cols.start, count = block.cols.count;
-  for (int64_t i = 0; i < block.rows.count; ++i, out += block.stride) {
-    const int64_t row = block.rows.start - tile.rows.start + i;
-    kernels.widen({DType::kF32, tile.sums + row * tile.stride + col, 1, block.stride, 0},
-                  {out, 0, kernels.group});
-    if (tile.row_scales) kernels.scale_runs(out, block.stride, tile.row_scales + row, block.stride);
-    if (tile.col_scales) kernels.apply(Op::kMul, out, tile.col_scales + col, out, count, out);
-  }
+  const int64_t row = block.rows.start - tile.rows.start, col = block.cols.start - tile.cols.start;
+  const float* sums = tile.sums + row * tile.stride + col;
+  kernels.scale_sums({{DType::kF32, sums, block.rows.count, block.stride, tile.stride},
+                      tile.row_scales ? tile.row_scales + row : nullptr,
+                      tile.col_scales ? tile.col_scales + col : nullptr,
+                      out,
+                      block.stride});
 }
 
 void load_side(const Kernels& kernels, const MappedArray& side, int64_t batch, const Block& block,
@@ -48,23 +47,41 @@ int64_t epilogue_scratch(const Epilogue& program) {
   return (program.first_step() + program.steps.size()) * kBlock;
 }
 
+int epilogue_lookaheads(const GemmProblem& p, int64_t batch, Range rows, Range cols,
+                        Lookahead* out) {
+  int count = 0;
+  for (const auto* arrays : {&p.results, &p.sides}) {
+    for (const MappedArray& array : *arrays) {
+      const bool is_matrix = !array.rows.is_constant() && array.rows.is_linear() &&
+                             array.cols.is_linear() && array.cols.offset(1) == 1;
+      if (!is_matrix) continue;
+      const int64_t size = size_of(array.dtype), stride = array.rows.offset(1);
+      const int64_t first = array.batch.offset(batch) + rows.start * stride + cols.start;
+      out[count++] = {static_cast<const char*>(array.data) + first * size, rows.count,
+                      cols.count * size, stride * size};
+    }
+  }
+  return count;
+}
+
 void run_epilogue(const Kernels& kernels, const GemmProblem& p, const SumsTile& tile,
                   float* scratch, AbsMaxBits& absmax) {
   const Epilogue& program = p.epilogue;
   const auto value = [&](int64_t index) { return scratch + index * kBlock; };
+  const int64_t used = std::min(kBlock, tile.rows.count * round_up(tile.cols.count, kernels.group));
   for (size_t i = 0; i < program.constants.size(); ++i) {
-    std::fill_n(value(program.first_constant() + i), kBlock, program.constants[i]);
+    std::fill_n(value(program.first_constant() + i), used, program.constants[i]);
   }
   for (int64_t col = 0; col < tile.cols.count; col += kBlock) {
     Block block{{}, {tile.cols.start + col, std::min(kBlock, tile.cols.count - col)}, 0};
     block.stride = round_up(block.cols.count, kernels.group);
     const int64_t rows_at_once = kBlock / block.stride;
-    for (int64_t row = 0; row < tile.rows.count; row += rows_at_once) {
-      block.rows = {tile.rows.start + row, std::min(rows_at_once, tile.rows.count - row)};
+    for (int64_t nth = 0; nth * rows_at_once < tile.rows.count; ++nth) {
+      block.rows = piece(tile.rows, rows_at_once, nth);
       load_product(kernels, tile, block, value(0));
       for (int i = 0; i < program.sides; ++i) {
         // A side that is the same in every row is still there from the first block.
-        if (row > 0 && p.sides[i].rows.is_constant()) continue;
+        if (nth > 0 && p.sides[i].rows.is_constant()) continue;
         load_side(kernels, p.sides[i], tile.batch, block, value(1 + i));
       }
       float* out = value(program.first_step());

@@ -21,6 +21,11 @@ struct SumsTile {
 
 int64_t epilogue_scratch(const Epilogue& program);
 
+// Lists the parts of the results and sides that a tile will touch, and returns how many there are.
+// Their rows are too short for the hardware's prefetcher.
+int epilogue_lookaheads(const GemmProblem& p, int64_t batch, Range rows, Range cols,
+                        Lookahead* out);
+
 void run_epilogue(const Kernels& kernels, const GemmProblem& p, const SumsTile& tile,
                   float* scratch, AbsMaxBits& absmax);
 

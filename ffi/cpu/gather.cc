@@ -26,11 +26,19 @@ void gather(const Kernels& kernels, DType dtype, const void* data, const IndexMa
 
 void gather(const Kernels& kernels, DType dtype, const void* data, const IndexMap& row_map,
             Range rows, const IndexMap& col_map, Range cols, float* out, int64_t stride) {
-  if (row_map.is_linear() && col_map.is_linear() && col_map.offset(1) == 1) {
-    const int64_t row_stride = row_map.offset(1);
-    data = advance(data, dtype, rows.start * row_stride + cols.start);
-    return kernels.widen({dtype, data, rows.count, cols.count, row_stride},
-                         {out, stride, kernels.group});
+  if (col_map.is_linear() && col_map.offset(1) == 1) {
+    // All rows at once if they lie evenly, or else each run of rows that is the same.
+    const bool even = row_map.is_linear();
+    const int64_t run = row_map.run();
+    for (int64_t i = 0; i < rows.count;) {
+      const int64_t row = rows.start + i;
+      const int64_t count = even ? rows.count : std::min(run - row % run, rows.count - i);
+      kernels.widen({dtype, advance(data, dtype, row_map.offset(row) + cols.start), count,
+                     cols.count, even ? row_map.offset(1) : 0},
+                    {out + i * stride, stride, kernels.group});
+      i += count;
+    }
+    return;
   }
   for (int64_t i = 0; i < rows.count; ++i) {
     const void* row = advance(data, dtype, row_map.offset(rows.start + i));

@@ -1,51 +1,25 @@
 #include "cpu/gemm_plan.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "cpu/tile_product.h"
 
 namespace jax_fp8::cpu {
 namespace {
 
-// Multiply-adds that take about as long as waking another thread.
-constexpr double kWorkPerThread = 1 << 20;
-// Up to this many rows, the other operand is read once and memory sets the pace.
+// Up to this many rows, the other operand comes from memory about as fast as it is used.
 constexpr int64_t kNarrow = 128;
-// A block of panels stays in half of a 512 KiB L2.
-constexpr int64_t kPanelWords = 64 << 10;
-// Sums that a thread keeps while it walks K. Each operand is packed once for each tile.
-constexpr int64_t kTileRows = 768;
+// A tile that packs its own panels is tall, to pay for that. Its sums are in L3.
+constexpr int64_t kTallTileRows = 768;
+// Enough strips to pay for bringing shared panels into L2, and the sums fit there beside them.
+constexpr int64_t kSharedTileRows = 96;
+// With this many tasks each, threads finish within a few percent of each other.
+constexpr int64_t kTasksPerThread = 8;
 
 // The size of the fewest near-equal pieces of `size` that are multiples of `unit`, at most `limit`.
 int64_t even_piece(int64_t size, int64_t limit, int64_t unit) {
-  return round_up(ceil_div(size, ceil_div(size, std::max(limit, unit))), unit);
-}
-
-bool can_stream(const GemmOperand& weight, int64_t few_rows, const Kernels& kernels) {
-  const int64_t run = weight.scale.cols.run();
-  const int64_t most_rows = weight.k_contiguous() ? kernels.staged_rows : kMaxStreamRows;
-  return few_rows <= most_rows && (is_fp8(weight.dtype) || weight.dtype == DType::kBF16) &&
-         run % (weight.k_contiguous() ? kernels.chunk : 8) == 0;
-}
-
-GemmPlan plan_stream(const GemmOperand& weight, int64_t rows, int64_t cols, int64_t k, bool swapped,
-                     int64_t threads) {
-  const bool scaled = weight.scale.cols.run() != 0;
-  if (rows > kMaxStreamRows) {
-    // Every task reads all the rows again, so it takes more of the weight.
-    const int64_t task_cols = std::clamp<int64_t>(ceil_div(cols, 4 * threads), 32, 128);
-    return {Kernel::kStagedAlongK, swapped, rows, even_piece(cols, task_cols, 16), 8 << 10};
-  }
-  if (weight.k_contiguous()) {
-    // Long tasks stream best, and several a thread even the threads out. The few rows are packed
-    // once for all of them.
-    const int64_t longest = (256 << 10) / std::max<int64_t>(k, 1);
-    const int64_t task_cols = std::clamp<int64_t>(std::min(longest, cols / (4 * threads)), 32, 512);
-    return {Kernel::kStreamAlongK, swapped, rows, even_piece(cols, task_cols, 16), 16 << 10};
-  }
-  // Long runs of each row stream best, as long as their sums stay in L1.
-  const int64_t widest = 4096 / (rows > 2 ? 2 : 1);
-  const int64_t pieces = round_up(ceil_div(cols, widest), threads);
-  return {Kernel::kStreamAlongN, swapped, rows, round_up(ceil_div(cols, pieces), 64),
-          scaled ? 512 : 4096};
+  return round_up(ceil_div(size, ceil_div(size, std::max(limit / unit, int64_t{1}) * unit)), unit);
 }
 
 int bf16_terms(DType dtype, WidePrecision precision) {
@@ -53,67 +27,152 @@ int bf16_terms(DType dtype, WidePrecision precision) {
   return dtype == DType::kF32 ? 3 : dtype == DType::kF16 ? 2 : 1;
 }
 
-// The bf16 kernels scale each slice's sums, so a slice must lie within one block of each operand.
-bool plan_bf16(const GemmProblem& p, const Kernels& kernels, GemmPlan& plan) {
-  const GemmOperand &strip = plan.swapped ? p.rhs : p.lhs, &panel = plan.swapped ? p.lhs : p.rhs;
-  const int64_t run = std::gcd(strip.scale.cols.run(), panel.scale.cols.run());
-  if (!kernels.bf16.run || run % 32 != 0) return false;
-  const int strip_terms = bf16_terms(strip.dtype, p.wide_precision);
-  const int panel_terms = bf16_terms(panel.dtype, p.wide_precision);
-  if (strip_terms * panel_terms > 1) {
-    // A zero term times an infinity would be NaN, so the other operand must have none.
-    const DType other = strip_terms > 1 ? panel.dtype : strip.dtype;
-    if (!kernels.bf16_beats_three_fma || format_of(other).has_infinity) return false;
+// The run of the scales that bf16 words cannot take in, or 0.
+int64_t run_left_to_sums(const GemmOperand& operand) {
+  return scales_as_packed(true, operand.scale.dtype) ? 0 : operand.scale.cols.run();
+}
+
+bool can_pair(const GemmProblem& p, const Kernels& kernels) {
+  // A run must be whole AMX tiles.
+  if (!kernels.bf16 || std::gcd(run_left_to_sums(p.lhs), run_left_to_sums(p.rhs)) % 32 != 0) {
+    return false;
   }
-  plan.kernel = Kernel::kBlockedBF16;
-  plan.strip_terms = strip_terms;
-  plan.panel_terms = panel_terms;
-  plan.k_step = std::gcd(run, 2 * plan.k_step);
-  return true;
+  const bool splits_lhs = bf16_terms(p.lhs.dtype, p.wide_precision) > 1;
+  if (!splits_lhs && bf16_terms(p.rhs.dtype, p.wide_precision) == 1) return true;
+  // A zero term times an infinity would be NaN, so the other operand must have none.
+  const DType other = splits_lhs ? p.rhs.dtype : p.lhs.dtype;
+  return kernels.tuning.splits_f32 && !format_of(other).has_infinity;
+}
+
+bool can_stream(const GemmProblem& p, const GemmOperand& weight, int64_t rows,
+                const Kernels& kernels) {
+  if (!is_fp8(weight.dtype) && weight.dtype != DType::kBF16) return false;
+  const int64_t run = weight.scale.cols.run();
+  if (!weight.k_contiguous()) return rows <= kMaxStreamRows && run % 8 == 0;
+  if (run % kernels.chunk != 0 && !(run == kMxRun && is_fp8(weight.dtype))) return false;
+  if (can_pair(p, kernels)) return rows <= kernels.tuning.staged_rows_bf16;
+  // A blocked product pays for whole vectors of rows, and is a quarter faster when they are full.
+  return rows <= kernels.tuning.staged_rows || 5 * rows <= 4 * round_up(rows, kernels.group / 2);
+}
+
+GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t cols,
+                     const Kernels& kernels, int64_t threads) {
+  const GemmOperand &few = swapped ? p.rhs : p.lhs, &weight = swapped ? p.lhs : p.rhs;
+  if (!weight.k_contiguous()) {
+    // Long runs of each row stream best, as long as their sums stay in L1.
+    const int64_t widest = kernels.tuning.caches.l1 / 8 / (rows > 2 ? 2 : 1);
+    const int64_t pieces = round_up(ceil_div(cols, widest), threads);
+    return {Kernel::kStreamAlongN, swapped, rows, round_up(ceil_div(cols, pieces), 64),
+            weight.scale.cols.run() ? 512 : 4096};
+  }
+  if (rows > kMaxStreamRows) {
+    // Every task reads all the rows again, so it takes more of the weight.
+    const int64_t task_cols = std::clamp<int64_t>(ceil_div(cols, 4 * threads), 32, 128);
+    return {Kernel::kStagedAlongK, swapped, rows, even_piece(cols, task_cols, 16), 8 << 10};
+  }
+  // Long tasks stream best, and several a thread even the threads out. The few rows are packed
+  // once for all of them.
+  const int64_t longest = (256 << 10) / std::max<int64_t>(p.k, 1);
+  const int64_t task_cols =
+      std::clamp<int64_t>(std::min(longest, cols / (kTasksPerThread * threads)), 32, 512);
+  GemmPlan plan{Kernel::kStreamAlongK, swapped, rows, even_piece(cols, task_cols, 16), 16 << 10};
+  plan.paired = kernels.bf16 && is_fp8(weight.dtype) &&
+                bf16_terms(few.dtype, p.wide_precision) == 1 && run_left_to_sums(few) == 0;
+  return plan;
+}
+
+// Strips are packed along K by every tile that uses them, and panels across K, once. So the larger
+// operand takes the role that needs no transposing. Where both are large that saves little, and
+// it is better that the result needs none.
+bool swaps_operands(const GemmProblem& p, int64_t m) {
+  if (m > p.n) return p.n <= kNarrow && !p.lhs.k_contiguous();
+  return p.rhs.k_contiguous() && (m <= kNarrow || 2 * m <= p.n);
+}
+
+int64_t slice_words(int64_t rows, int64_t cols, const Tuning& tuning) {
+  // With few columns the strips come from memory, where long rows stream better.
+  if (cols <= kNarrow) return cols <= 64 ? tuning.narrow_slice_words : tuning.slice_words;
+  // With few rows the panels do, and they lie across K.
+  return rows <= kNarrow ? std::max<int64_t>(std::bit_ceil<uint64_t>(rows), 64)
+                         : tuning.slice_words;
+}
+
+// Makes the tiles smaller until every thread has several.
+void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_unit, int64_t col_unit,
+                     int64_t threads) {
+  // Tiles that pack their own panels lose more by being small.
+  const int64_t each = plan.shares_panels ? kTasksPerThread : kTasksPerThread / 2;
+  const int64_t wanted = threads > 1 ? each * threads : 1;
+  // Under these, starting a tile and packing its strips cost a tenth of it.
+  constexpr int64_t kLeastRows = 24, kLeastCols = 64;
+  const auto cut_rows = [&] {
+    const int64_t pieces = ceil_div(wanted, ceil_div(cols, plan.tile_cols));
+    const int64_t limit = std::max(rows / pieces, kLeastRows);
+    plan.tile_rows = even_piece(rows, std::min(plan.tile_rows, limit), row_unit);
+  };
+  const auto cut_cols = [&] {
+    const int64_t pieces = ceil_div(wanted, ceil_div(rows, plan.tile_rows));
+    const int64_t limit = std::max(cols / pieces, kLeastCols);
+    plan.tile_cols = even_piece(cols, std::min(plan.tile_cols, limit), col_unit);
+  };
+  // Cutting rows repeats the packing of panels unless they are shared, so then it comes last.
+  if (plan.shares_panels) cut_rows();
+  cut_cols();
+  if (plan.shares_panels || ceil_div(cols, plan.tile_cols) < 2 * threads) cut_rows();
+}
+
+GemmPlan plan_blocked(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads) {
+  const bool paired = can_pair(p, kernels);
+  GemmPlan plan{paired ? Kernel::kBlockedBF16 : Kernel::kBlockedF32, swaps_operands(p, m)};
+  const int64_t rows = plan.swapped ? p.n : m, cols = plan.swapped ? m : p.n;
+  const int64_t words = slice_words(rows, cols, kernels.tuning);
+  const int64_t longest_slice = paired ? 2 * words : words;
+  // A slice starts on the edge of a block of scales.
+  plan.k_step =
+      even_piece(std::max<int64_t>(p.k, 1), longest_slice, std::min<int64_t>(longest_slice, 128));
+  if (paired) {
+    plan.paired = true;
+    plan.strip_terms = bf16_terms((plan.swapped ? p.rhs : p.lhs).dtype, p.wide_precision);
+    plan.panel_terms = bf16_terms((plan.swapped ? p.lhs : p.rhs).dtype, p.wide_precision);
+    const int64_t run = std::gcd(run_left_to_sums(p.lhs), run_left_to_sums(p.rhs));
+    if (run) plan.scaled_run = std::gcd(run, plan.k_step);
+  }
+
+  // A slice of panels takes half of L2.
+  const int64_t l2_floats = kernels.tuning.caches.l2 / sizeof(float);
+  plan.tile_cols = even_piece(cols, l2_floats / 2 / (words * plan.panel_terms), kernels.group);
+
+  // Panels are shared if they fit, unless there are enough tall tiles to pack them cheaply, or
+  // the few rows all go in one tile.
+  const int64_t tall_tiles = ceil_div(rows, kTallTileRows) * ceil_div(cols, plan.tile_cols);
+  const bool enough_tall_tiles = threads == 1 || tall_tiles >= kTasksPerThread * threads;
+  const bool few_rows =
+      rows <= kNarrow || (rows < cols && rows <= kTallTileRows && tall_tiles >= threads);
+  plan.shares_panels =
+      !enough_tall_tiles && !few_rows &&
+      PanelLayout(plan, p.k, kernels.group).floats() <= shared_floats_limit(threads);
+  const int64_t row_unit = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
+  const int64_t tallest = plan.shares_panels ? kSharedTileRows : kTallTileRows;
+  plan.tile_rows = even_piece(rows, tallest, row_unit);
+  cut_for_threads(plan, rows, cols, row_unit, kernels.group, threads);
+  return plan;
 }
 
 }  // namespace
 
-int64_t useful_threads(const GemmProblem& p, int64_t available) {
-  // Reading a weight from memory costs about as much as eight multiply-adds with it.
-  const double rows = std::max<int64_t>(std::min(p.m, p.n), 8);
-  const double work =
-      rows * std::max(p.m, p.n) * std::max<int64_t>(p.k, 32) * (p.grouped ? 1 : p.batch);
-  return std::max<int64_t>(std::min<double>(work / kWorkPerThread, available), 1);
+int64_t shared_floats_limit(int64_t threads) {
+  // About the share of L3 that a core has, and enough for every thread to get tiles from it.
+  constexpr int64_t kMebibyte = (1 << 20) / sizeof(float);
+  return std::clamp<int64_t>(threads, 8, 64) * kMebibyte;
 }
 
 GemmPlan plan_gemm(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads) {
   const bool lhs_is_large = m > p.n;
-  const GemmOperand& large = lhs_is_large ? p.lhs : p.rhs;
   const int64_t few = std::min(m, p.n), many = std::max(m, p.n);
-  if (can_stream(large, few, kernels)) {
-    return plan_stream(large, few, many, p.k, lhs_is_large, threads);
+  if (can_stream(p, lhs_is_large ? p.lhs : p.rhs, few, kernels)) {
+    return plan_stream(p, lhs_is_large, few, many, kernels, threads);
   }
-
-  GemmPlan plan{Kernel::kBlockedF32, false, 0, 0, 256};
-  // Strips are packed along K and panels across it. An operand that is read only once takes the
-  // role that needs no transposing.
-  if (few <= kNarrow) plan.swapped = large.k_contiguous() != lhs_is_large;
-  const int64_t rows = plan.swapped ? p.n : m, cols = plan.swapped ? m : p.n;
-  if (cols <= kNarrow) plan.k_step = cols <= 64 ? kMaxDepth : kMaxDepth / 2;
-  // With few strips, panels are mostly being written, and long runs of a row stream better.
-  if (rows <= kNarrow && cols > kNarrow) plan.k_step = 64;
-  const int64_t widest = kPanelWords / plan.k_step;
-  const int unit = plan_bf16(p, kernels, plan) ? kernels.bf16.rows : kernels.fma.rows;
-
-  // Cut the longer side until every thread has several tiles.
-  const int64_t wanted = threads > 1 ? 4 * threads : 1;
-  plan.tile_rows = even_piece(rows, kTileRows, unit);
-  plan.tile_cols = even_piece(cols, widest, kernels.group);
-  while (ceil_div(rows, plan.tile_rows) * ceil_div(cols, plan.tile_cols) < wanted &&
-         std::max(plan.tile_rows, plan.tile_cols) > 128) {
-    if (plan.tile_rows > plan.tile_cols) {
-      plan.tile_rows = round_up(plan.tile_rows / 2, unit);
-    } else {
-      plan.tile_cols = round_up(plan.tile_cols / 2, kernels.group);
-    }
-  }
-  return plan;
+  return plan_blocked(p, m, kernels, threads);
 }
 
 }  // namespace jax_fp8::cpu

@@ -20,7 +20,7 @@ ffi::Error execute(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::Re
   return guarded(kTarget, [&] {
     const Pool pool{threads.num_threads(),
                     [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
-    run(describe(read_call(operands, results, attributes)), *current_level().kernels, pool);
+    run(describe(read_call(operands, results, attributes)), current_level().kernels, pool);
   });
 }
 
@@ -48,7 +48,7 @@ Kernel choose_kernel(std::string_view target, const Call& call) {
   GemmProblem p = describe_gemm(call);
   p.n = std::max<int64_t>(p.n, 1);
   const int64_t rows = p.grouped ? ceil_div(p.m, std::max<int64_t>(p.batch, 1)) : p.m;
-  return plan_gemm(p, std::max<int64_t>(rows, 1), *current_level().kernels, 1).kernel;
+  return plan_gemm(p, std::max<int64_t>(rows, 1), current_level().kernels, 1).kernel;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The contract between the drivers, which are baseline code, and each level's inner loops.
 #pragma once
 
+#include "cpu/tuning.h"
 #include "epilogue.h"
 #include "formats.h"
 
@@ -26,43 +27,73 @@ struct Lookahead {
   int64_t rows = 0, row_bytes = 0, stride_bytes = 0, position = 0;
 };
 
+// A scale for each `run` of K. Rows of `data` are `stride` apart, and null means no scales.
+struct RunScales {
+  const float* data = nullptr;
+  int64_t stride = 0, run = 0;
+};
+
 inline constexpr int kMaxStreamRows = 4;
+// MXFP8's block, which every stream kernel takes even where its chunk is longer.
+inline constexpr int64_t kMxRun = 32;
 
 // out += few x weight, reading the weight once, straight from memory.
 struct StreamArgs {
-  // f32 rows of length K, zero-padded to whole chunks. Along K, in split_pairs order.
+  // f32 rows of length K. Along K they are zero-padded to whole chunks, and arranged.
   const float* few;
   int64_t few_rows, few_stride;
-  Window weight;  // FP8 or bf16.
-  // A scale for each `run` of K, or null: [n][run] along K, else [run][n].
-  const float* scales;
-  int64_t scale_stride, run;
+  Window weight;     // FP8 or bf16.
+  RunScales scales;  // [n][run] along K, else [run][n].
   float* out;
   int64_t out_stride;
-  float* partial;  // For stream_along_n: room like `out`'s, for one run's sums.
+  float* partial;     // For stream_along_n: room like `out`'s, for one run's sums.
+  int64_t l2_floats;  // For staged_along_k: how much of `few` stays in cache.
 };
+
+struct StreamKernel {
+  // Returns false if it met a NaN code and read it as a number, which keeps that test off the
+  // fast path.
+  bool (*run)(const StreamArgs&);
+  // Puts whole chunks of a row of `few` into the form that `run` reads, in place. May be null.
+  void (*arrange)(float* values, int64_t count) = nullptr;
+};
+
+// Kernels::stream_subnormals scales `few` up, so it takes only magnitudes under this.
+inline constexpr float kSubnormalStreamLimit = 0x1p16f;
 
 // The longest slice of K that a blocked product packs at once, in words.
 inline constexpr int64_t kMaxDepth = 1024;
-// A line more than that, so that the rows of a strip fall in different cache sets.
-inline constexpr int64_t kStripStride = kMaxDepth + 32;
+// Eleven lines more than that, which spreads a strip's rows evenly over the 64 sets of L1.
+inline constexpr int64_t kStripStride = kMaxDepth + 11 * 16;
+
+// The widest square that any level transposes, and the widest group.
+inline constexpr int64_t kPadding = 32;
+
+// Room for `count` floats that kernels may overrun, sized so that rows miss each other's cache
+// sets.
+JAX_FP8_INLINE constexpr int64_t padded_stride(int64_t count) {
+  return round_up(count, 2 * kPadding) + 16;
+}
 
 // out (+)= strip x panels. A word is one f32, or two bf16 that are neighbours along K.
 struct TileArgs {
   const float* strip;   // [rows][kStripStride]
   const float* panels;  // [cols / group][depth][group], panel_stride apart.
   int64_t rows, cols, depth, panel_stride;
-  // If set, the sums are multiplied by row_scales[i], then by col_scales[j]. bf16 kernels only.
-  const float *row_scales, *col_scales;
+  // bf16 kernels only. If set, each run's sums are multiplied by row_scales[run][i], then by
+  // col_scales[run][j]. Both have the same run, in words.
+  RunScales row_scales, col_scales;
   float* out;  // Has room for TileKernel::rows rows and whole groups.
   int64_t out_stride;
   bool accumulate;
-  Lookahead* lookahead;
+  // By priority: each panel works on the first that has lines left. There is at least one.
+  Lookahead* lookaheads;
+  int64_t lookahead_count;
 };
 
 struct TileKernel {
-  void (*run)(const TileArgs&);  // Null if the level has none.
-  int rows;
+  void (*run)(const TileArgs&);
+  int rows;  // MR
   // If set, they bracket a task's calls: XLA uses the tile registers on the same threads.
   void (*begin)() = nullptr;
   void (*end)() = nullptr;
@@ -91,31 +122,49 @@ struct EncodeArgs {
 };
 inline constexpr int kEncodePiece = 32;
 
+// A block of a tile's sums on its way to the epilogue: out = sums * row_scales * col_scales.
+struct ScaleArgs {
+  Window sums;                           // Whole groups.
+  const float *row_scales, *col_scales;  // Either may be null.
+  float* out;
+  int64_t out_stride;
+};
+
+// What a level with bf16 multiplies adds.
+struct Bf16Kernels {
+  TileKernel tile;
+  // FP8 or bf16 rows to bf16 rows. Any scales are [row][run], powers of two, and multiplied in.
+  void (*widen)(const Window& from, const RunScales& scales, const Words& to);
+  // Term `term` of the exact split of f32 values into bf16, paired along or across the rows.
+  void (*pair_terms)(const Window& from, int term, bool across_rows, const Words& to);
+  StreamKernel stream_along_k;  // For an FP8 weight, and rows that bf16 holds.
+};
+
 struct Kernels {
   int group;  // Two vectors.
   int chunk;  // Elements that a stream kernel decodes at once.
 
   void (*widen)(const Window& from, const Words& to);
+  // For FP8, with scales as [row][run] and runs of whole groups.
+  void (*widen_scaled)(const Window& from, const RunScales& scales, const Words& to);
   // Rounds to nearest even. Overflow gives infinity, or NaN in a format without one.
   void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
   // Reads whole vectors and squares of `from`, which must have room for that.
   void (*transpose)(const Window& from, const Words& to);
-  // Within each group, moves the even elements before the odd ones.
-  void (*split_pairs)(float* values, int64_t count);
   // values[i] *= scales[i / run].
   void (*scale_runs)(float* values, int64_t count, const float* scales, int64_t run);
+  void (*scale_sums)(const ScaleArgs&);
   // One epilogue step, on whole groups.
   void (*apply)(Op op, const float* a, const float* b, const float* c, int64_t count, float* out);
   // The bits of the largest magnitude, which are a NaN's if there is one.
   uint32_t (*absmax)(const float* values, int64_t count);
 
-  // The weight is [N][K] and [K][N]. Each returns false if it met a NaN code and read it as a
-  // number, which keeps that test off the fast path.
-  bool (*stream_along_k)(const StreamArgs&);
-  bool (*stream_along_n)(const StreamArgs&);
-  // As stream_along_k, for up to `staged_rows` rows. `out` has room for whole groups.
-  bool (*staged_along_k)(const StreamArgs&);
-  int staged_rows;
+  StreamKernel stream_along_k, stream_along_n;  // The weight is [N][K], and [K][N].
+  // As stream_along_k, for any number of rows. `out` has room for whole groups.
+  StreamKernel staged_along_k;
+  // A faster stream_along_k for e4m3fn, if the CPU multiplies subnormals at full speed. May be
+  // null.
+  StreamKernel stream_subnormals;
   TileKernel fma;
 
   // Folds the rows of `from` into partials[col]. `partials` has room for whole vectors.
@@ -129,12 +178,8 @@ struct Kernels {
   void (*encode)(const EncodeArgs&);
   void (*transpose_bytes)(const Window& from, uint8_t* to, int64_t to_stride);
 
-  TileKernel bf16;
-  bool bf16_beats_three_fma;  // Whether splitting an f32 operand into bf16 terms pays.
-  // FP8 or bf16 rows to bf16 rows.
-  void (*widen_to_bf16)(const Window& from, const Words& to);
-  // Term `term` of the exact split of f32 values into bf16, paired along or across the rows.
-  void (*pair_terms)(const Window& from, int term, bool across_rows, const Words& to);
+  const Bf16Kernels* bf16;  // Null if the level has none.
+  Tuning tuning;
 };
 
 }  // namespace jax_fp8::cpu

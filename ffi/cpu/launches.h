@@ -1,4 +1,4 @@
-// Counts kernel launches by name, so that tests and the self-check can see which kernel ran.
+// Counts kernel launches by name, so that tests and `python -m jax_fp8` can see which kernel ran.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,11 @@ inline constexpr std::string_view kKernelNames[] = {"staged_nk",   "stream_nk", 
 
 inline std::atomic<int64_t> launch_counts[std::size(kKernelNames)];
 
+// The self-check sets this, because its launches are nobody's calls.
+inline thread_local bool launches_are_uncounted = false;
+
 inline void count_launch(Kernel kernel) {
+  if (launches_are_uncounted) return;
   launch_counts[static_cast<int>(kernel)].fetch_add(1, std::memory_order_relaxed);
 }
 

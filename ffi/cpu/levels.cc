@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
+#include <mutex>
 #include <string>
+#include <vector>
 
 #include "call.h"
+#include "cpu/self_check.h"
 
 #ifdef JAX_FP8_X86
 #include <cpuid.h>
@@ -16,12 +20,14 @@
 
 namespace jax_fp8::cpu {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAmxKernels,
-    kAvx512ModelKernels, kAmxModelKernels;
+extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvx512fKernels,
+    kAvx512fModelKernels;
+extern const Bf16Kernels kAvx512Bf16Kernels, kAmxKernels, kAvx512Bf16ModelKernels, kAmxModelKernels;
 
 namespace {
 
 bool always() { return true; }
+bool never() { return false; }
 
 #ifdef JAX_FP8_X86
 bool has_avx2() {
@@ -30,9 +36,20 @@ bool has_avx2() {
   return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+// Zen 3 multiplies and adds subnormals at full speed. Intel's cores take a hundred times as long.
+Tuning avx2_tuning() {
+  Tuning tuning = kAvx2Tuning;
+  tuning.fast_subnormals = __builtin_cpu_is("amdfam19h");
+  return tuning;
+}
+
+bool has_avx512f() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
 bool has_avx512() {
-  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi") &&
+  return has_avx512f() && __builtin_cpu_supports("avx512vbmi") &&
          __builtin_cpu_supports("avx512bf16");
 }
 
@@ -48,50 +65,87 @@ bool has_amx() {
   return false;
 #endif
 }
-#else
-bool never() { return false; }
 #endif
 
-constexpr Level kLevels[] = {
-    {"portable", &kPortableKernels, always, true},
-#ifdef JAX_FP8_X86
-    {"avx2", &kAvx2Kernels, has_avx2, true},
-    {"avx512", &kAvx512Kernels, has_avx512, false},
-    {"amx", &kAmxKernels, has_amx, false},
-#else
-    {"avx2", nullptr, never, false},
-    {"avx512", nullptr, never, false},
-    {"amx", nullptr, never, false},
-#endif
-#ifdef JAX_FP8_MODELS
-    {"avx512-model", &kAvx512ModelKernels, always, false},
-    {"amx-model", &kAmxModelKernels, always, false},
-#endif
-};
+Kernels tuned(Kernels kernels, const Tuning& tuning, const Bf16Kernels* bf16 = nullptr) {
+  kernels.bf16 = bf16;
+  kernels.tuning = tuning;
+  kernels.tuning.caches = detect_caches(tuning.caches);
+  return kernels;
+}
 
-std::atomic<const Level*>& selected() {
-  static std::atomic<const Level*> level = [] {
-    const Level* best = kLevels;
-    for (const Level& each : kLevels) {
-      if (each.proven && each.usable()) best = &each;
-    }
-    return best;
-  }();
+// Whether a level may be used. Each is checked once, and a failure is reported then.
+bool passes_check(const Level& level) {
+  static std::mutex mutex;
+  static std::vector<std::optional<bool>> verdicts(levels().size());
+  const std::lock_guard lock(mutex);
+  std::optional<bool>& verdict = verdicts[&level - levels().data()];
+  if (verdict) return *verdict;
+  const std::string failure = self_check(level.kernels, levels().front().kernels);
+  if (!failure.empty()) {
+    std::fprintf(
+        stderr,
+        "jax_fp8: warning: the CPU level '%s' failed its self-check (%s), so a slower "
+        "level takes its place. Please report this, with your CPU's model, your compiler's "
+        "version and the output of `python -m jax_fp8`.\n",
+        std::string(level.name).c_str(), failure.c_str());
+  }
+  verdict = failure.empty();
+  return *verdict;
+}
+
+// `level`, or the first below it that runs here and passes.
+const Level* first_sound(const Level* level) {
+  while (level != levels().data() && !(level->usable() && passes_check(*level))) --level;
   return level;
 }
 
+std::atomic<const Level*> selected = nullptr;
+
 }  // namespace
 
-std::span<const Level> levels() { return kLevels; }
+std::span<const Level> levels() {
+  static const Level table[] = {
+      {"portable", tuned(kPortableKernels, kPortableTuning), always},
+#ifdef JAX_FP8_NEON
+      {"neon", tuned(kNeonKernels, kNeonTuning), always},
+#else
+      {"neon", {}, never},
+#endif
+#ifdef JAX_FP8_X86
+      {"avx2", tuned(kAvx2Kernels, avx2_tuning()), has_avx2},
+      {"avx512f", tuned(kAvx512fKernels, kAvx512fTuning), has_avx512f},
+      {"avx512", tuned(kAvx512fKernels, kAvx512Tuning, &kAvx512Bf16Kernels), has_avx512},
+      {"amx", tuned(kAvx512fKernels, kAmxTuning, &kAmxKernels), has_amx},
+#else
+      {"avx2", {}, never},
+      {"avx512f", {}, never},
+      {"avx512", {}, never},
+      {"amx", {}, never},
+#endif
+#ifdef JAX_FP8_MODELS
+      {"avx512f-model", tuned(kAvx512fModelKernels, kAvx512fTuning), always},
+      {"avx512-model", tuned(kAvx512fModelKernels, kAvx512Tuning, &kAvx512Bf16ModelKernels),
+       always},
+      {"amx-model", tuned(kAvx512fModelKernels, kAmxTuning, &kAmxModelKernels), always},
+#endif
+  };
+  return table;
+}
 
-const Level& current_level() { return *selected().load(std::memory_order_relaxed); }
+const Level& current_level() {
+  if (const Level* level = selected.load()) return *level;
+  static const Level* best =
+      first_sound(&*std::prev(std::ranges::find_if(levels(), &Level::is_model)));
+  return *best;
+}
 
 void select_level(std::string_view name) {
-  const Level* level = std::ranges::find(kLevels, name, &Level::name);
-  const bool known = level != std::end(kLevels);
-  if (known && level->usable()) return selected().store(level);
+  const auto level = std::ranges::find(levels(), name, &Level::name);
+  const bool known = level != levels().end();
+  if (known && level->usable()) return selected.store(first_sound(&*level));
   std::string usable;
-  for (const Level& each : kLevels) {
+  for (const Level& each : levels()) {
     if (each.usable()) usable.append(usable.empty() ? "" : ", ").append(each.name);
   }
   refuse(known ? "this machine lacks the CPU level '" : "unknown CPU level '", name,

@@ -10,15 +10,17 @@ namespace jax_fp8::cpu {
 
 struct Level {
   std::string_view name;
-  const Kernels* kernels;
+  Kernels kernels;
   bool (*usable)();
-  // Whether the level has passed the tests on real hardware. Only such a level is a default.
-  bool proven;
+
+  bool is_model() const { return name.ends_with("-model"); }
 };
 
-// From the slowest to the fastest, then any software models.
+// From `portable` to the fastest, then any software models.
 std::span<const Level> levels();
 
+// The selected level, or else the best that this machine has. On its first use a level checks
+// itself. If it fails, that is reported once on stderr, and the next one down takes its place.
 const Level& current_level();
 
 // Refuses an unknown level, or one that this machine lacks.

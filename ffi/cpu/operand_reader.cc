@@ -36,6 +36,9 @@ Lookahead OperandReader::lookahead(Range rows, Range k) const {
 void OperandReader::stage(Range rows, Range k, bool fold_scales, float* out, int64_t stride,
                           float* spare) const {
   const Window from = window(rows, k);
+  if (fold_scales && run_ && k_contiguous() && is_fp8(dtype()) && has_whole_runs(k)) {
+    return widen_scaled(rows, k, out, stride);
+  }
   kernels_.widen(from, {out, stride, kernels_.group});
   for (int64_t i = 0; rounds_ && i < from.rows; ++i) {
     float* row = out + i * stride;
@@ -47,6 +50,19 @@ void OperandReader::stage(Range rows, Range k, bool fold_scales, float* out, int
     if (i == 0 || (k.start + i) % run_ == 0) read_scales(rows, k.start + i, spare);
     float* row = out + i * stride;
     kernels_.apply(Op::kMul, row, spare, spare, rows.count, row);
+  }
+}
+
+void OperandReader::widen_scaled(Range rows, Range k, float* out, int64_t stride) const {
+  constexpr int64_t kRows = 12, kRuns = 64;
+  alignas(64) float scales[kRows * padded_stride(kRuns + 1)];
+  for (int64_t i = 0; i * kRows < rows.count; ++i) {
+    for (int64_t j = 0; j * kRuns * run_ < k.count; ++j) {
+      const Range some_rows = piece(rows, kRows, i), some_k = piece(k, kRuns * run_, j);
+      float* to = out + i * kRows * stride + (some_k.start - k.start);
+      kernels_.widen_scaled(window(some_rows, some_k), read_run_scales(some_rows, some_k, scales),
+                            {to, stride, kernels_.group});
+    }
   }
 }
 
@@ -68,20 +84,35 @@ void OperandReader::fold_scales_along_k(Range rows, Range k, float* out, int64_t
   }
 }
 
+void OperandReader::prefetch_row_scales(Range rows) const {
+  const MappedArray& scale = operand_.scale;
+  if (!has_row_scales() || !scale.rows.is_linear() || scale.rows.offset(1) != 1) return;
+  const char* first = static_cast<const char*>(advance(scale_, scale.dtype, rows.start));
+  for (int64_t at = 0; at < rows.count * size_of(scale.dtype); at += 64) {
+    __builtin_prefetch(first + at, 0, 2);
+  }
+}
+
 void OperandReader::read_scales(Range rows, int64_t k, float* out) const {
   const MappedArray& scale = operand_.scale;
   gather(kernels_, scale.dtype, advance(scale_, scale.dtype, scale.cols.offset(k)), scale.rows,
          rows, out);
 }
 
-void OperandReader::read_run_scales(Range rows, Range k, float* out, int64_t stride) const {
+RunScales OperandReader::read_run_scales(Range rows, Range k, float* out) const {
   const MappedArray& scale = operand_.scale;
   const Range runs{k.start / run_, ceil_div(k.count, run_)};
-  if (k_contiguous()) {
-    gather(kernels_, scale.dtype, scale_, scale.rows, rows, runs_, runs, out, stride);
-  } else {
+  if (!k_contiguous()) {
+    const int64_t stride = padded_stride(rows.count);
     gather(kernels_, scale.dtype, scale_, runs_, runs, scale.rows, rows, out, stride);
+    return {out, stride, run_};
   }
+  const int64_t stride = round_up(runs.count + 1, 16);
+  gather(kernels_, scale.dtype, scale_, scale.rows, rows, runs_, runs, out, stride);
+  if (runs.count * run_ < round_up(k.count, kernels_.chunk)) {
+    for (int64_t i = 0; i < rows.count; ++i) out[i * stride + runs.count] = 0;
+  }
+  return {out, stride, run_};
 }
 
 }  // namespace jax_fp8::cpu

@@ -16,8 +16,11 @@ class OperandReader {
   // Elements of K that share a scale; 0 if all of them do, or there is no scale.
   int64_t scale_run() const { return run_; }
   bool has_row_scales() const { return operand_.scale.present() && run_ == 0; }
-  // Whether stage() would do nothing but widen.
-  bool is_plain(bool fold_scales) const { return !rounds_ && !(fold_scales && run_); }
+  DType scale_dtype() const { return operand_.scale.dtype; }
+  // Whether `k` starts on a run's edge, and runs are whole groups.
+  bool has_whole_runs(Range k) const { return run_ % kernels_.group == 0 && k.start % run_ == 0; }
+  // Whether stage() rounds the elements to bf16.
+  bool rounds() const { return rounds_; }
 
   // The elements as they lie: [rows][k] if K is contiguous, else [k][rows].
   Window window(Range rows, Range k) const;
@@ -27,12 +30,17 @@ class OperandReader {
   // along K are multiplied in, which needs `spare` to hold a row of `out`.
   void stage(Range rows, Range k, bool fold_scales, float* out, int64_t stride, float* spare) const;
 
+  // Asks memory for what read_scales() will need, if the rows have a scale each.
+  void prefetch_row_scales(Range rows) const;
   // Each row's scale at position k.
   void read_scales(Range rows, int64_t k, float* out) const;
-  // The scale of each run of `k`, which starts on a run's edge, laid out as window() is.
-  void read_run_scales(Range rows, Range k, float* out, int64_t stride) const;
+  // The scale of each run of `k`, which starts on a run's edge, laid out as window() is. Along K
+  // they are padded with zeros to whole chunks. A row of `out` takes at most the padded_stride of
+  // one more than it holds.
+  RunScales read_run_scales(Range rows, Range k, float* out) const;
 
  private:
+  void widen_scaled(Range rows, Range k, float* out, int64_t stride) const;
   void fold_scales_along_k(Range rows, Range k, float* out, int64_t stride, float* spare) const;
 
   const Kernels& kernels_;

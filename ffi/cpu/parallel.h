@@ -1,7 +1,6 @@
 // Runs numbered tasks on the caller and on a borrowed thread pool.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -11,42 +10,40 @@ namespace jax_fp8::cpu {
 
 struct Pool {
   int64_t threads = 1;
+  // Any thread that is at work on a call may use it.
   std::function<void(std::function<void()>)> schedule = {};
 };
+
+class Job;
 
 // One thread's view of the tasks. Each thread starts on a stretch of its own, so that it walks
 // memory in order and what it prefetches is its own, and then helps with the others' stretches.
 class TaskQueue {
  public:
-  struct alignas(64) Stretch {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
+  TaskQueue(Job& job, int64_t thread) : job_(job), thread_(thread), stretch_(thread) {}
 
-  TaskQueue(std::span<Stretch> stretches, size_t first) : stretches_(stretches), first_(first) {}
-
-  std::optional<int64_t> take() {
-    for (; drained_ < stretches_.size(); ++drained_) {
-      Stretch& stretch = stretches_[(first_ + drained_) % stretches_.size()];
-      const int64_t task = stretch.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < stretch.end) return task;
-    }
-    return std::nullopt;
-  }
+  // The next task, or none at the end. Calling it says that the last one is finished.
+  std::optional<int64_t> take();
 
  private:
-  const std::span<Stretch> stretches_;
-  const size_t first_;
-  size_t drained_ = 0;
+  Job& job_;
+  const int64_t thread_;
+  int64_t stretch_, stage_ = 0, taken_ = 0;
 };
 
 // Calls `worker` on up to `threads` threads, each of which drains the queue, and returns when all
-// tasks are done. The caller can finish alone, so a busy pool never deadlocks it. Workers run with
-// IEEE subnormals, whatever their thread's mode was. A worker's exception is thrown here.
-void run_tasks(const Pool& pool, int64_t threads, int64_t count,
-               const std::function<void(TaskQueue&)>& worker);
+// tasks are done. Stage i is the tasks up to stage_ends[i], and starts when the stage before it is
+// finished.
+//
+// A thread only ever waits for a task that another one is running, never for a helper to start, so
+// a busy pool cannot deadlock it. Workers run with IEEE subnormals, whatever their thread's mode
+// was. A worker's exception is thrown here.
+void run_stages(const Pool& pool, int64_t threads, std::span<const int64_t> stage_ends,
+                const std::function<void(TaskQueue&)>& worker);
 
-// This thread's working memory: 64-byte aligned, initialized, and valid until its next call.
-float* thread_scratch(int64_t floats);
+inline void run_tasks(const Pool& pool, int64_t threads, int64_t count,
+                      const std::function<void(TaskQueue&)>& worker) {
+  run_stages(pool, threads, {&count, 1}, worker);
+}
 
 }  // namespace jax_fp8::cpu

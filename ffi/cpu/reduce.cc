@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/launches.h"
+#include "cpu/scratch.h"
 #include "cpu/targets.h"
 #include "cpu/window_folder.h"
 

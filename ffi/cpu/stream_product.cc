@@ -8,7 +8,7 @@ namespace jax_fp8::cpu {
 namespace {
 
 struct StreamLayout {
-  int64_t few_stride, scale_stride, spare, scales, partial, end;
+  int64_t few_stride, spare, scales, partial, end;
 
   StreamLayout(const GemmPlan& plan, int64_t k) {
     const int64_t depth = std::min(plan.k_step, k);
@@ -16,7 +16,7 @@ struct StreamLayout {
     // The plan admits runs of 16 or more along K, and 8 or more across it, with short steps.
     const int64_t runs = along_k ? ceil_div(depth, 16) : ceil_div(std::min<int64_t>(depth, 512), 8);
     few_stride = padded_stride(depth);
-    scale_stride = padded_stride(along_k ? runs : plan.tile_cols);
+    const int64_t scale_stride = padded_stride(along_k ? runs + 1 : plan.tile_cols);
     spare = plan.tile_rows * few_stride;
     scales = spare + few_stride + kPadding * padded_stride(plan.tile_rows);
     partial = scales + scale_stride * (along_k ? plan.tile_cols : runs);
@@ -24,7 +24,22 @@ struct StreamLayout {
   }
 };
 
-void pack_few(const TileProduct& t, Range k, float* few, int64_t stride, float* spare) {
+const StreamKernel& choose_kernel(const TileProduct& t, const float* few, int64_t stride,
+                                  int64_t count) {
+  const Kernels& kernels = t.kernels;
+  if (t.plan.kernel == Kernel::kStagedAlongK) return kernels.staged_along_k;
+  if (t.plan.kernel == Kernel::kStreamAlongN) return kernels.stream_along_n;
+  if (t.plan.paired) return kernels.bf16->stream_along_k;
+  bool subnormals = kernels.tuning.fast_subnormals && t.panel.dtype() == DType::kE4M3FN;
+  for (int64_t i = 0; subnormals && i < t.rows.count; ++i) {
+    subnormals = kernels.absmax(few + i * stride, count) < bits_of(kSubnormalStreamLimit);
+  }
+  return subnormals ? kernels.stream_subnormals : kernels.stream_along_k;
+}
+
+// Returns the kernel that they are packed for.
+const StreamKernel& pack_few(const TileProduct& t, Range k, float* few, int64_t stride,
+                             float* spare) {
   if (t.strip.k_contiguous()) {
     t.strip.stage(t.rows, k, true, few, stride, spare);
   } else {
@@ -40,12 +55,13 @@ void pack_few(const TileProduct& t, Range k, float* few, int64_t stride, float* 
       }
     }
   }
-  if (t.plan.kernel == Kernel::kStreamAlongN) return;
+  const StreamKernel& kernel = choose_kernel(t, few, stride, k.count);
   const int64_t padded = round_up(k.count, t.kernels.chunk);
-  for (int64_t i = 0; i < t.rows.count; ++i) {
+  for (int64_t i = 0; kernel.arrange && i < t.rows.count; ++i) {
     std::fill(few + i * stride + k.count, few + i * stride + padded, 0.f);
-    t.kernels.split_pairs(few + i * stride, padded);
+    kernel.arrange(few + i * stride, padded);
   }
+  return kernel;
 }
 
 // A NaN weight makes its whole column of the result NaN.
@@ -63,11 +79,9 @@ void poison_nan_columns(const TileProduct& t, const Window& weight) {
 
 int64_t stream_scratch(const GemmPlan& plan, int64_t k) { return StreamLayout(plan, k).end; }
 
-void stream_product(const TileProduct& t, bool few_is_packed) {
+void stream_product(const TileProduct& t, const StreamKernel*& packed_for) {
   const StreamLayout layout(t.plan, t.k);
-  const auto kernel = t.plan.kernel == Kernel::kStagedAlongK   ? t.kernels.staged_along_k
-                      : t.plan.kernel == Kernel::kStreamAlongK ? t.kernels.stream_along_k
-                                                               : t.kernels.stream_along_n;
+  const int64_t l2_floats = t.kernels.tuning.caches.l2 / 2 / sizeof(float);
   const int64_t run = t.panel.scale_run();
   std::fill_n(t.sums, t.rows.count * t.sums_stride, 0.f);
   for (int64_t start = 0; start < t.k;) {
@@ -77,16 +91,14 @@ void stream_product(const TileProduct& t, bool few_is_packed) {
       k.count = (start + k.count) / run * run - start;
     }
     if (run && start % run) k.count = std::min(k.count, run - start % run);
-    if (!few_is_packed || k.count != t.k) {
-      pack_few(t, k, t.scratch, layout.few_stride, t.scratch + layout.spare);
+    if (!packed_for || k.count != t.k) {
+      packed_for = &pack_few(t, k, t.scratch, layout.few_stride, t.scratch + layout.spare);
     }
-    float* scales = run ? t.scratch + layout.scales : nullptr;
-    const int64_t scale_stride =
-        run && t.panel.k_contiguous() ? round_up(ceil_div(k.count, run), 16) : layout.scale_stride;
-    if (run) t.panel.read_run_scales(t.cols, k, scales, scale_stride);
+    RunScales scales;
+    if (run) scales = t.panel.read_run_scales(t.cols, k, t.scratch + layout.scales);
     const Window weight = t.panel.window(t.cols, k);
-    if (!kernel({t.scratch, t.rows.count, layout.few_stride, weight, scales, scale_stride, run,
-                 t.sums, t.sums_stride, t.scratch + layout.partial})) {
+    if (!packed_for->run({t.scratch, t.rows.count, layout.few_stride, weight, scales, t.sums,
+                          t.sums_stride, t.scratch + layout.partial, l2_floats})) {
       poison_nan_columns(t, weight);
     }
     start += k.count;

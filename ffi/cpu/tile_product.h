@@ -7,12 +7,16 @@
 
 namespace jax_fp8::cpu {
 
-// The widest square that any level transposes, and the widest group.
-inline constexpr int64_t kPadding = 32;
+// The packed panels of one column of tiles, in floats: [slice][term][panel][word][group], with
+// each slice's scales after its terms.
+struct PanelLayout {
+  int64_t panel_stride, term_stride, scales, scale_stride, slice_stride, slices;
 
-// Room for `count` floats that kernels may overrun, sized so that rows miss each other's cache
-// sets.
-constexpr int64_t padded_stride(int64_t count) { return round_up(count, 2 * kPadding) + 16; }
+  PanelLayout(const GemmPlan& plan, int64_t k, int64_t group);
+  int64_t floats() const { return slices * slice_stride; }
+};
+
+inline constexpr int kMaxEpilogueArrays = kMaxSides + kMaxResults;
 
 struct TileProduct {
   const Kernels& kernels;
@@ -23,13 +27,18 @@ struct TileProduct {
   float* sums;
   int64_t sums_stride;
   float* scratch;
+  float* shared_panels;  // Those of this column of tiles, if the plan shares them.
+  std::span<const Lookahead> epilogue_arrays = {};  // Fetched during the last slice.
 };
 
 int64_t stream_scratch(const GemmPlan& plan, int64_t k);
-// `few_is_packed` says that the scratch is as the last tile of the same product left it.
-void stream_product(const TileProduct& tile, bool few_is_packed);
+// The few rows stay packed in the scratch from one tile of a product to the next, for the kernel
+// that `packed_for` names. It must be null at a product's first tile.
+void stream_product(const TileProduct& tile, const StreamKernel*& packed_for);
 
-int64_t blocked_scratch(const GemmPlan& plan, int64_t k);
+int64_t blocked_scratch(const GemmPlan& plan, int64_t k, int64_t group);
+// Every slice must be packed before any tile of the column is computed.
+void pack_shared_panels(const TileProduct& tile, int64_t slice);
 void blocked_product(const TileProduct& tile);
 
 }  // namespace jax_fp8::cpu

@@ -12,8 +12,10 @@ target_link_libraries(oracles PUBLIC jax_fp8_cpu)
 target_compile_options(oracles PRIVATE -O1 -fno-sanitize=all)
 
 if(JAX_FP8_MODELS)
-  # The model is the same source, so instrumenting both would only add a minute to the build.
-  set_property(SOURCE ${PROJECT_SOURCE_DIR}/ffi/cpu/avx512.cc TARGET_DIRECTORY jax_fp8_cpu
+  set_property(SOURCE test_self_check.cc PROPERTY COMPILE_DEFINITIONS JAX_FP8_MODELS)
+  # The models are the same source, so instrumenting both would only add a minute to the build.
+  set(levels ${PROJECT_SOURCE_DIR}/ffi/cpu/levels)
+  set_property(SOURCE ${levels}/avx512f.cc ${levels}/avx512_bf16.cc TARGET_DIRECTORY jax_fp8_cpu
     APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
 endif()
 
@@ -28,7 +30,8 @@ add_library(runner OBJECT main.cc thread_pool.cc)
 target_link_libraries(runner PUBLIC oracles)
 
 # A program each, slowest first. The allocation test replaces operator new, which stays its own.
-foreach(suite gemm threads allocation quantize reduce random epilogue validation dispatch)
+foreach(suite gemm threads self_check allocation quantize reduce random epilogue validation
+    schedule dispatch)
   add_executable(test_${suite} test_${suite}.cc)
   target_link_libraries(test_${suite} PRIVATE runner)
   target_compile_options(test_${suite} PRIVATE -O0)

@@ -1,6 +1,5 @@
 // Runs the tests whose names start with the argument, or all of them.
 #include <cstdio>
-#include <cstdlib>
 #include <functional>
 #include <vector>
 
@@ -18,12 +17,6 @@ struct Test {
 std::vector<Test>& tests() {
   static std::vector<Test> all;
   return all;
-}
-
-// As in the Python tests, an opt-in level runs on real hardware only when it is named.
-bool is_selected(const Level& level) {
-  const char* named = std::getenv("JAX_FP8_CPU_ISA");
-  return level.proven || level.name.ends_with("-model") || (named && level.name == named);
 }
 
 bool passes(const Test& test) {
@@ -52,7 +45,7 @@ bool add_test(const char* name, void (*body)()) {
 
 bool add_test(const char* name, void (*body)(const Level&)) {
   for (const Level& level : cpu::levels()) {
-    if (!level.usable() || !is_selected(level)) continue;
+    if (!level.usable()) continue;
     for (const Guard side : {Guard::kAfter, Guard::kBefore}) {
       const char* pass = side == Guard::kAfter ? ", guard after]" : ", guard before]";
       tests().push_back({name + (" [" + std::string(level.name) + pass), [=, &level] {

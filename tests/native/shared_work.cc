@@ -27,6 +27,7 @@ std::vector<Request> shared_work() {
   widened.give_scale(kF32);
 
   return {blocked.request(),
+          random_product({16, 200, 300, {true, true}, kBF16}).request(),
           grouped.request(),
           batched.request(),
           random_product({1, 1031, 301, {true, true}, kF32, kE4M3FN, {}, blocks}).request(),
@@ -37,6 +38,11 @@ std::vector<Request> shared_work() {
           Conversion{stack, kE4M3FN, {1, 1, 32}, true, kE8M0}.request(),
           Conversion{stack, kE5M2, {0, 0, 0}, false, kF32}.request(),
           widened.request()};
+}
+
+Level eager(Level level) {
+  level.kernels.tuning.bytes_per_thread = 1 << 10;
+  return level;
 }
 
 Request solved(const Request& request, const Level& level, const cpu::Pool& pool) {

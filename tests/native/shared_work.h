@@ -9,6 +9,9 @@ namespace jax_fp8::test {
 std::vector<Request> shared_work();
 
 // The call, with new results.
+// The level, but it shares even small products between threads.
+Level eager(Level level);
+
 Request solved(const Request& request, const Level& level, const cpu::Pool& pool = {});
 bool same_results(const Request& a, const Request& b);
 

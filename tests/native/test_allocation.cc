@@ -41,7 +41,7 @@ struct Outcome {
 
 // On new threads, which have no scratch yet.
 Outcome attempt(const Request& expected, Victim victim, Helpers helpers) {
-  const Level& level = cpu::current_level();
+  const Level level = eager(cpu::current_level());
   const Request request = expected.with_fresh_results();
   const Call call = request.call();
   Outcome outcome{};

@@ -21,11 +21,15 @@ bool cpu_allows(std::string_view level) {
   asm volatile("xgetbv" : "=a"(state), "=d"(unused) : "c"(0));
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return false;
   __get_cpuid_count(7, 1, &more, &unused, &unused, &unused);
-  const bool avx512 = has(state, 0xE6) && has(b, bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
-                      has(c, bit_AVX512VBMI) && has(more, bit_AVX512BF16);
+  const bool avx512f =
+      has(state, 0xE6) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  const bool avx512 = avx512f && has(c, bit_AVX512VBMI) && has(more, bit_AVX512BF16);
   if (level == "avx2") return has(state, 0x6) && has(b, bit_AVX2);
+  if (level == "avx512f") return avx512f;
   if (level == "avx512") return avx512;
   if (level == "amx") return avx512 && has(state, 3 << 17) && has(d, 1 << 22 | 1 << 24);
+#elif defined(__aarch64__)
+  if (level == "neon") return true;
 #endif
   return false;
 }
@@ -43,13 +47,12 @@ std::string error_from_selecting(std::string_view name) {
   return "";
 }
 
-TEST(the_default_is_the_best_proven_level_that_the_cpu_allows) {
+TEST(the_default_is_the_best_level_that_the_cpu_allows) {
   std::string_view best;
   for (const Level& level : cpu::levels()) {
-    if (level.proven && cpu_allows(level.name)) best = level.name;
+    if (!level.is_model() && level.usable()) best = level.name;
   }
   CHECK(cpu::current_level().name == best, cpu::current_level().name);
-  CHECK(!best.ends_with("-model"));
   // Under an emulator, the caller knows the answer.
   if (const char* known = std::getenv("JAX_FP8_TEST_LEVEL")) CHECK(best == known, best);
   check(random_product({19, 21, 37}), cpu::current_level());

@@ -12,7 +12,7 @@ constexpr Launches kStreams =
 
 // The kernel for many rows of unscaled FP8.
 Launches blocked(const Level& level) {
-  return just(level.kernels->bf16.run ? Kernel::kBlockedBF16 : Kernel::kBlockedF32);
+  return just(level.kernels.bf16 ? Kernel::kBlockedBF16 : Kernel::kBlockedF32);
 }
 
 bool includes(Launches all, Launches some) { return (all & some) == some; }
@@ -175,6 +175,33 @@ LEVEL_TEST(every_code_decodes_exactly) {
         const Array ones = array_of(kBF16, {m, kDepth}, std::vector<double>(m * kDepth, 1));
         check({{ones, {1}}, {codes, {along_k}}, true}, level);
       }
+    }
+  }
+}
+
+// Only some CPUs choose this kernel, but it is right on all that have it.
+LEVEL_TEST(streaming_by_subnormals_is_exact_over_the_whole_range) {
+  if (!level.kernels.stream_subnormals.run) return;
+  Level forced = level;
+  forced.kernels.tuning.fast_subnormals = true;
+  for (const double x : {0x1p-100, 3.0, 65280.0, 65536.0, 0x1p100}) {
+    const Array codes = array_of(kE4M3FN, {256, 67}, std::vector<double>(256 * 67));
+    for (int64_t code = 0; code < 256; ++code) codes.set_code(code * 67 + code % 67, code);
+    check({{array_of(kBF16, {2, 67}, std::vector<double>(2 * 67, x)), {1}}, {codes, {1}}, true},
+          forced);
+  }
+  for (const Scaling scale : kScalings) {
+    for (int64_t m = 1; m <= 4; ++m) {
+      check(random_product({m, 19, 139, {true, true}, kF32, kE4M3FN, {}, scale}), forced);
+    }
+  }
+}
+
+LEVEL_TEST(mxfp8_streams_at_every_width) {
+  for (const DType lhs : {kBF16, kF32}) {
+    for (const int64_t k : {33, 64, 96, 97}) {
+      const Matrices c{1, 9, k, {true, true}, lhs, kE4M3FN, {}, {kE8M0, 1, 32}};
+      CHECK(check(random_product(c), level) == just(Kernel::kStreamAlongK));
     }
   }
 }

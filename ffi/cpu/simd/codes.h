@@ -127,6 +127,30 @@ JAX_FP8_INLINE void store_codes(void* to, U32 code) {
   }
 }
 
+// Walks a row's scales beside its elements.
+class ScaleCursor {
+ public:
+  JAX_FP8_INLINE ScaleCursor(const float* scales, int64_t run, int64_t start = 0)
+      : scale_(scales + start / run), run_(run), left_(run - start % run) {}
+
+  // The scale of the next `count` elements, which lie within one run.
+  JAX_FP8_INLINE float next(int64_t count) {
+    if (left_ == 0) {
+      left_ = run_;
+      ++scale_;
+    }
+    left_ -= count;
+    return *scale_;
+  }
+
+ private:
+  const float* scale_;
+  int64_t run_, left_;
+};
+
+// Elements that a stream kernel decodes at once.
+constexpr int kChunk = 2 * kGroup;
+
 // How a level decodes. A level derives from this, and replaces what it can do faster.
 template <DType kType>
 struct Decoder {

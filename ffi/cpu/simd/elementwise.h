@@ -82,6 +82,19 @@ void scale_runs(float* values, int64_t count, const float* scales, int64_t run) 
   }
 }
 
+void scale_sums(const ScaleArgs& given) {
+  const ScaleArgs args = given;
+  for (int64_t row = 0; row < args.sums.rows; ++row) {
+    const float* in = static_cast<const float*>(args.sums.data) + row * args.sums.stride;
+    float* out = args.out + row * args.out_stride;
+    const F32 row_scale = splat(args.row_scales ? args.row_scales[row] : 1);
+    for (int64_t col = 0; col < args.sums.cols; col += kLanes) {
+      const F32 sums = load(in + col) * row_scale;
+      store(out + col, args.col_scales ? sums * load(args.col_scales + col) : sums);
+    }
+  }
+}
+
 uint32_t absmax(const float* values, int64_t count) {
   I32 largest = {};
   for_each_piece<sizeof(F32)>(values, count * sizeof(float), [&](const char* piece, int64_t) {

@@ -14,7 +14,7 @@ void widen(const Window& window, const Words& words) {
     const Words to = words;
     for (int64_t row = 0; row < from.rows; ++row) {
       float* out = to.data + row * to.row_stride;
-      for_each_piece<kGroup * size_of(kType)>(
+      for_each_piece<kGroup * size_of(kType), kType == DType::kE4M3FN ? 4 : 1>(
           advance(from.data, kType, row * from.stride), from.cols * size_of(kType),
           [&](const char* piece, int64_t) __attribute__((always_inline)) {
             F32 values[2];
@@ -23,6 +23,27 @@ void widen(const Window& window, const Words& words) {
             store(out + kLanes, values[1]);
             out += to.group_stride;
           });
+    }
+  });
+}
+
+template <template <DType> class LevelDecoder>
+void widen_scaled(const Window& window, const RunScales& scales, const Words& words) {
+  with_fp8_or(window.dtype, [&]<DType kType>() {
+    const Window from = window;
+    const Words to = words;
+    for (int64_t row = 0; row < from.rows; ++row) {
+      float* out = to.data + row * to.row_stride;
+      ScaleCursor scale(scales.data + row * scales.stride, scales.run);
+      for_each_piece<kGroup>(advance(from.data, kType, row * from.stride), from.cols,
+                             [&](const char* piece, int64_t) __attribute__((always_inline)) {
+                               F32 values[2];
+                               LevelDecoder<kType>::group(piece, values);
+                               const float factor = scale.next(kGroup);
+                               store(out, values[0] * factor);
+                               store(out + kLanes, values[1] * factor);
+                               out += to.group_stride;
+                             });
     }
   });
 }
@@ -113,6 +134,7 @@ void transpose_bytes(const Window& window, uint8_t* to, int64_t to_stride) {
   }
 }
 
+// Within each group, moves the even elements before the odd ones.
 void split_pairs(float* values, int64_t count) {
   for (int64_t i = 0; i < count; i += kGroup) {
     const F32 a = load(values + i), b = load(values + i + kLanes);

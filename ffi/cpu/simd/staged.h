@@ -4,17 +4,14 @@
 #pragma once
 
 #include "cpu/simd/packing.h"
-#include "cpu/simd/stream.h"
 
 namespace jax_fp8::cpu {
 namespace {
 
 // Their sums, one vector of each row, and one of the weight fill the register file.
-constexpr int kDotColumns = 4, kDotRows = kLanes == 16 ? 6 : 3;
+constexpr int kDotColumns = 4, kDotRows = kRegisters == 32 ? 6 : 3;
 // The decoded slice and the rows that pass it stay in a 32 KiB L1.
 constexpr int64_t kDotDepth = 1024;
-// Half of a 512 KiB L2.
-constexpr int64_t kL2Floats = 64 << 10;
 // An odd number of lines, so that the slice's rows fall in different cache sets.
 using DecodedSlice = float[kDotColumns][kDotDepth + 16];
 
@@ -28,22 +25,19 @@ JAX_FP8_INLINE void decode_row(const StreamArgs& args, int64_t n, int64_t k, int
     const auto piece = [&](const char* codes, int64_t) __attribute__((always_inline)) {
       F32 w[4];
       decoder.chunk(codes, w);
-      const auto scale = next_scale();
       JAX_FP8_UNROLL
-      for (int v = 0; v < 4; ++v, out += kLanes) store(out, w[v] * factor * scale);
+      for (int v = 0; v < 4; v += 2, out += kGroup) {
+        const auto scale = next_scale();
+        store(out, w[v] * factor * scale);
+        store(out + kLanes, w[v + 1] * factor * scale);
+      }
     };
     for_each_piece<kChunk * size_of(kType)>(from, depth * size_of(kType), piece);
   };
-  if (!args.scales) return decode(1, [] { return 1.f; });
-  const int64_t run = args.run;
-  const float* scale = args.scales + n * args.scale_stride + k / run;
-  int64_t left = run - k % run;
+  if (!args.scales.data) return decode(1, [] { return 1.f; });
+  ScaleCursor scale(args.scales.data + n * args.scales.stride, args.scales.run, k);
   // The factor goes first, or a tiny scale would underflow.
-  decode(Decode::kChunkFactor, [&]() __attribute__((always_inline)) {
-    if (left == 0) left = run, ++scale;
-    left -= kChunk;
-    return *scale;
-  });
+  decode(Decode::kChunkFactor, [&]() __attribute__((always_inline)) { return scale.next(kGroup); });
 }
 
 // Adds the lanes of each of the four vectors, and leaves the totals in the first four lanes.
@@ -64,7 +58,7 @@ __attribute__((noinline)) void dot_slice(const float* few, int64_t few_stride,
   Lookahead ahead = lookahead;
   F32 sums[kRows][kDotColumns] = {};
   for (int64_t start = 0; start < depth; start += kChunk) {
-    prefetch_line(ahead);
+    prefetch_lines(ahead);
     JAX_FP8_UNROLL
     for (int v = 0; v < 4; ++v) {
       const int64_t k = start + v * kLanes;
@@ -77,7 +71,7 @@ __attribute__((noinline)) void dot_slice(const float* few, int64_t few_stride,
         pin(w);
         JAX_FP8_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          sums[i][j] = multiply_add(w, rows[i], sums[i][j]);
+          sums[i][j] = accumulate(w, rows[i], sums[i][j]);
           pin(sums[i][j]);
         }
       }
@@ -117,7 +111,8 @@ bool staged_along_k(const StreamArgs& given) {
     Decode decoder;
     alignas(64) DecodedSlice slice;
     // Memory is fastest in address order, so a pass takes as much of K as L2 holds of the rows.
-    const int64_t span = greater<int64_t>(kL2Floats / kDotDepth / args.few_rows, 1) * kDotDepth;
+    const int64_t span =
+        greater<int64_t>(args.l2_floats / kDotDepth / args.few_rows, 1) * kDotDepth;
     const auto source = [&](int64_t n, int64_t k) -> Lookahead {
       if (n >= weight.rows) n = 0, k += span;
       if (k >= weight.cols) return {};
@@ -135,7 +130,7 @@ bool staged_along_k(const StreamArgs& given) {
             decode_row<Decode, kType>(args, lesser(n + j, weight.rows - 1), k, depth, slice[j],
                                       decoder);
           }
-          meet_rows(args, slice, n, k, depth, args.scales ? 1 : Decode::kChunkFactor, ahead);
+          meet_rows(args, slice, n, k, depth, args.scales.data ? 1 : Decode::kChunkFactor, ahead);
         }
       }
     }

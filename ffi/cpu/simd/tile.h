@@ -6,64 +6,117 @@
 namespace jax_fp8::cpu {
 namespace {
 
-JAX_FP8_INLINE void finish_sum(const TileArgs& args, int64_t row, int64_t col, F32 sum) {
-  float* out = args.out + row * args.out_stride + col;
-  if (args.row_scales) sum = sum * args.row_scales[row] * load(args.col_scales + col);
-  store(out, args.accumulate ? sum + load(out) : sum);
+// MR. Two sums a row, two panel vectors and a broadcast fill the register file.
+constexpr int kRegisterRows = kRegisters == 32 ? 12 : 6;
+
+// The words of a panel that meet a strip between two stores of their sums.
+struct Run {
+  int64_t start, depth;
+  const float *row_scales, *col_scales;
+  bool accumulate;
+};
+
+// Calls body(run) for each run of scales, or once if there are none.
+template <typename Body>
+JAX_FP8_INLINE void for_each_run(const TileArgs& args, Body&& body) {
+  const RunScales &rows = args.row_scales, &cols = args.col_scales;
+  const int64_t length = rows.data ? rows.run : args.depth;
+  Run run{0, 0, rows.data, cols.data, args.accumulate};
+  for (; run.start < args.depth; run.start += length) {
+    run.depth = lesser(length, args.depth - run.start);
+    body(run);
+    run.row_scales += rows.stride;
+    run.col_scales += cols.stride;
+    run.accumulate = true;
+  }
 }
 
-template <auto multiply, int kRows, int kVectors>
-JAX_FP8_INLINE void multiply_panel(const TileArgs& args, int64_t col, Lookahead& ahead) {
-  const float* panel = args.panels + col / kGroup * args.panel_stride;
-  const float* strip = args.strip;
-  F32 sums[kRows][kVectors] = {};
-  const auto step = [&]() __attribute__((always_inline)) {
-    F32 columns[kVectors];
+JAX_FP8_INLINE Lookahead& next_lookahead(const TileArgs& args) {
+  int64_t i = 0;
+  while (i + 1 < args.lookahead_count && args.lookaheads[i].rows <= 0) ++i;
+  return args.lookaheads[i];
+}
+
+JAX_FP8_INLINE void finish_sum(const Run& run, int64_t row, int64_t col, F32 sum, float* out) {
+  const F32 before = run.accumulate ? load(out) : F32{};
+  if (!run.row_scales) return store(out, before + sum);
+  store(out, multiply_add(sum * run.row_scales[row], load(run.col_scales + col), before));
+}
+
+// Multiplies kWords words of K into the sums. This is the spelling for a CPU that can broadcast
+// a word as it loads it.
+template <auto multiply>
+struct BroadcastStep {
+  template <int kWords, int kRows, int kVectors>
+  static JAX_FP8_INLINE void run(const float* strip, const float* panel,
+                                 F32 (&sums)[kRows][kVectors]) {
     JAX_FP8_UNROLL
-    for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + v * kLanes);
-    JAX_FP8_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      const F32 word = splat(strip[i * kStripStride]);
+    for (int k = 0; k < kWords; ++k) {
+      F32 columns[kVectors];
       JAX_FP8_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] = multiply(word, columns[v], sums[i][v]);
-        pin(sums[i][v]);
+      for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + k * kGroup + v * kLanes);
+      JAX_FP8_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 word = splat(strip[i * kStripStride + k]);
+        JAX_FP8_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[i][v] = multiply(word, columns[v], sums[i][v]);
+          pin(sums[i][v]);
+        }
       }
     }
-    ++strip;
-    panel += kGroup;
-  };
-  JAX_FP8_UNROLL
-  for (int i = 0; i < kRows; ++i) __builtin_prefetch(args.out + i * args.out_stride + col, 1);
-  int64_t left = args.depth;
-  for (; left >= 4; left -= 4) {
-    prefetch_line(ahead);
-    JAX_FP8_UNROLL
-    for (int u = 0; u < 4; ++u) step();
   }
-  for (; left > 0; --left) step();
-  const TileArgs finish = args;
+};
+
+template <typename Step, int kRows, int kVectors>
+JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t col) {
+  Lookahead& lookahead = next_lookahead(args);
+  Lookahead ahead = lookahead;
+  constexpr int kUnrolled = 8;
+  const float* panel = args.panels + col / kGroup * args.panel_stride + run.start * kGroup;
+  const float* strip = args.strip + run.start;
+  float* out = args.out + col;
+  const int64_t stride = args.out_stride;
+  F32 sums[kRows][kVectors] = {};
   JAX_FP8_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    finish_sum(finish, i / kVectors, col + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+  for (int i = 0; i < kRows; ++i) {
+    JAX_FP8_UNROLL
+    for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(out + i * stride + j, 1);
+  }
+  int64_t left = run.depth;
+  for (; left >= kUnrolled; left -= kUnrolled, strip += kUnrolled, panel += kUnrolled * kGroup) {
+    prefetch_lines(ahead);
+    Step::template run<kUnrolled>(strip, panel, sums);
+  }
+  for (; left > 0; --left, ++strip, panel += kGroup) Step::template run<1>(strip, panel, sums);
+  lookahead = ahead;
+  JAX_FP8_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    JAX_FP8_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      finish_sum(run, i, col + v * kLanes, sums[i][v], out + i * stride + v * kLanes);
+    }
   }
 }
 
-template <auto multiply, int kMaxRows>
-void multiply_strip(const TileArgs& args) {
-  with_count<kMaxRows>(args.rows, [&]<int kRows>() __attribute__((noinline)) {
-    Lookahead ahead = *args.lookahead;
-    int64_t col = 0;
-    for (; col + kLanes < args.cols; col += kGroup) {
-      multiply_panel<multiply, kRows, 2>(args, col, ahead);
+template <typename Step, bool kTakesScales>
+void multiply_strip(const TileArgs& given) {
+  with_count<kRegisterRows>(given.rows, [&]<int kRows>() __attribute__((noinline)) {
+    // A copy, because the stores could alias the original.
+    const TileArgs args = given;
+    const auto multiply = [&](const Run& run) __attribute__((always_inline)) {
+      int64_t col = 0;
+      for (; col + kLanes < args.cols; col += kGroup)
+        multiply_panel<Step, kRows, 2>(args, run, col);
+      if (col < args.cols) multiply_panel<Step, kRows, 1>(args, run, col);
+    };
+    if constexpr (kTakesScales) {
+      for_each_run(args, multiply);
+    } else {
+      multiply({0, args.depth, nullptr, nullptr, args.accumulate});
     }
-    if (col < args.cols) multiply_panel<multiply, kRows, 1>(args, col, ahead);
-    *args.lookahead = ahead;
   });
 }
-
-// Two sums a row, two panel vectors and a broadcast fill the register file: 16, or AVX-512's 32.
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 
 }  // namespace
 }  // namespace jax_fp8::cpu

@@ -1,5 +1,6 @@
-// Vectors of JAX_FP8_LANES 32-bit lanes, in the compiler's vector extension. The headers in this
-// folder are compiled once for each level, so everything in them has internal linkage.
+// Vectors of JAX_FP8_LANES 32-bit lanes, in the compiler's vector extension, for a CPU with
+// JAX_FP8_REGISTERS of them. The headers in this folder are compiled once for each level, so
+// everything in them has internal linkage.
 #pragma once
 
 #include <utility>
@@ -12,13 +13,21 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(JAX_FP8_MODEL) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+// Builds for tests would spend minutes on unrolling and inlining.
+#define JAX_FP8_UNROLL
+#undef JAX_FP8_INLINE
+#define JAX_FP8_INLINE inline
+#else
 #define JAX_FP8_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace jax_fp8::cpu {
 namespace {
 
 constexpr int kLanes = JAX_FP8_LANES;
 constexpr int kGroup = 2 * kLanes;
+constexpr int kRegisters = JAX_FP8_REGISTERS;
 
 template <typename T, int kCount>
 struct VectorOf {
@@ -92,13 +101,29 @@ template <typename V>
 JAX_FP8_INLINE void pin([[maybe_unused]] V& v) {
 #if JAX_FP8_LANES == 16 ? defined(__AVX512F__) : defined(__SSE2__)
   asm volatile("" : "+v"(v));
+#elif JAX_FP8_LANES == 4 && defined(__aarch64__)
+  asm volatile("" : "+w"(v));
 #endif
 }
 
-JAX_FP8_INLINE void prefetch_line(Lookahead& ahead) {
+// multiply_add for a running sum, which stays in its register. Left alone, GCC picks the forms that
+// overwrite a factor, and then spends a fifth of the loop on moves.
+JAX_FP8_INLINE F32 accumulate(F32 a, F32 b, F32 sum) {
+#if !defined(__clang__) && (JAX_FP8_LANES == 16 ? defined(__AVX512F__) : defined(__FMA__))
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
+// The lines share one test, so they may run past the end of a row.
+template <int kLines = 1>
+JAX_FP8_INLINE void prefetch_lines(Lookahead& ahead) {
   if (ahead.rows <= 0) return;
-  __builtin_prefetch(ahead.row + ahead.position);
-  ahead.position += 64;
+  JAX_FP8_UNROLL
+  for (int i = 0; i < kLines; ++i) __builtin_prefetch(ahead.row + ahead.position + 64 * i);
+  ahead.position += 64 * kLines;
   if (ahead.position >= ahead.row_bytes) {
     ahead.position = 0;
     if (--ahead.rows) ahead.row += ahead.stride_bytes;
@@ -145,10 +170,14 @@ JAX_FP8_INLINE auto max_lane(V v) {
 
 // Calls body(pointer, offset) on each kBytes of a row. The last piece is copied and padded with
 // zeros, so nothing past the row is read.
-template <int kBytes, typename Body>
+template <int kBytes, int kUnrolled = 1, typename Body>
 JAX_FP8_INLINE void for_each_piece(const void* row, int64_t bytes, Body&& body) {
   const char* from = static_cast<const char*>(row);
   int64_t done = 0;
+  for (; kUnrolled > 1 && done + kUnrolled * kBytes <= bytes; done += kUnrolled * kBytes) {
+    JAX_FP8_UNROLL
+    for (int i = 0; i < kUnrolled; ++i) body(from + done + i * kBytes, done + i * kBytes);
+  }
   for (; done + kBytes <= bytes; done += kBytes) body(from + done, done);
   if (done < bytes) {
     alignas(64) char tail[kBytes] = {};

@@ -2,16 +2,42 @@
 // logic on any machine. It flushes subnormals and faults as the hardware does.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/levels/model_faults.h"
+#include "cpu/simd/codes.h"
 
 namespace jax_fp8::cpu {
 namespace {
 
-U8 look_up(U8 low, U8 high, U8 index) {
+// Out of line, which keeps the model's build short.
+struct Avx512 {
+  static __attribute__((noinline)) void widen(const U16& halves, F32& low, F32& high) {
+    U16 read = halves;
+    if (model_fault == ModelFault::kHalfSubnormals) read = (read & 0x7C00) == 0 ? U16{} : read;
+    low = load_values<DType::kF16>(&read);
+    high = load_values<DType::kF16>(reinterpret_cast<const char*>(&read) + 2 * kLanes);
+  }
+  static __attribute__((noinline)) U16 load_extended(const char* codes) {
+    const U16 extended = (U16) __builtin_convertvector(load<Vector<int8_t, kGroup>>(codes), I16);
+    return model_fault == ModelFault::kSignExtension ? extended & 0xFF : extended;
+  }
+  static __attribute__((noinline)) U16 shift_even(const U8& codes) {
+    return (U16)((I16)((U16)codes << 8) >> 1);
+  }
+  static __attribute__((noinline)) bool any(const I8& mask) {
+    const int lanes = model_fault == ModelFault::kNanMask ? 32 : 64;
+    for (int i = 0; i < lanes; ++i) {
+      if (mask[i]) return true;
+    }
+    return false;
+  }
+};
+
+[[maybe_unused]] U8 look_up(U8 low, U8 high, U8 index) {
   U8 out;
   for (int i = 0; i < 64; ++i) {
     const int entry = index[i] & 63;
     out[i] = index[i] & 64 ? high[entry] : low[entry];
+    if (model_fault == ModelFault::kTableEntry && (index[i] & 127) == 0x5B) out[i] ^= 0x10;
   }
   return out;
 }
@@ -20,7 +46,7 @@ JAX_FP8_INLINE float flushed(uint32_t bits) {
   return float_from_bits(bits & kInfinityBits ? bits : bits & ~kMagnitudeMask);
 }
 
-F32 dot_pairs(F32 a, F32 b, F32 sums) {
+F32 add_pairs(F32 a, F32 b, F32 sums) {
   for (int i = 0; i < kLanes; ++i) {
     for (int shift : {0, 16}) {
       const float x = flushed(((U32)a)[i] << shift & 0xFFFF0000);
@@ -29,6 +55,11 @@ F32 dot_pairs(F32 a, F32 b, F32 sums) {
     }
   }
   return sums;
+}
+
+[[maybe_unused]] F32 dot_pairs(F32 a, F32 b, F32 sums) {
+  if (model_fault == ModelFault::kPairOrder) b = (F32)((U32)b << 16 | (U32)b >> 16);
+  return add_pairs(a, b, sums);
 }
 
 struct TileRegisters {
@@ -43,7 +74,7 @@ F32* tile(int number) {
 }
 
 // Models only palette 1 with eight full tiles.
-void configure_tiles(const void* config) {
+[[maybe_unused]] void configure_tiles(const void* config) {
   const auto* bytes = static_cast<const uint8_t*>(config);
   for (int i = 0; i < 64; ++i) {
     const bool width = i >= 16 && i < 32 && i % 2 == 0, height = i >= 48 && i < 56;
@@ -52,16 +83,18 @@ void configure_tiles(const void* config) {
   tile_registers = {true, {}};
 }
 
-void release_tiles() { tile_registers.configured = false; }
+[[maybe_unused]] void release_tiles() { tile_registers.configured = false; }
 
 template <int kTile>
 void zero_tile() {
+  if (model_fault == ModelFault::kStaleTile && kTile == 3) return;
   for (int row = 0; row < 16; ++row) tile(kTile)[row] = F32{};
 }
 
 template <int kTile>
 void load_tile(const float* from, int64_t stride) {
-  for (int row = 0; row < 16; ++row) tile(kTile)[row] = load(from + row * stride);
+  const int rows = model_fault == ModelFault::kTileLoad && kTile < 4 ? 15 : 16;
+  for (int row = 0; row < rows; ++row) tile(kTile)[row] = load(from + row * stride);
 }
 
 template <int kTile>
@@ -75,7 +108,7 @@ void dot_tiles() {
   F32 *sums = tile(kSums), *left = tile(kLeft), *right = tile(kRight);
   for (int row = 0; row < 16; ++row) {
     for (int k = 0; k < 16; ++k) {
-      sums[row] = dot_pairs((F32)(((U32)left[row])[k] + U32{}), right[k], sums[row]);
+      sums[row] = add_pairs((F32)(((U32)left[row])[k] + U32{}), right[k], sums[row]);
     }
   }
 }

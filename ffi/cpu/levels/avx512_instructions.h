@@ -1,12 +1,40 @@
 // The AVX-512 and AMX instructions that have no spelling in vector extensions.
-// instruction_model.h gives the same functions in plain C++.
+// With JAX_FP8_MODEL, instruction_model.h gives the same functions in plain C++.
 #pragma once
 
+#define JAX_FP8_LANES 16
+#define JAX_FP8_REGISTERS 32
+
 #include "cpu/simd/vector.h"
+
+#ifdef JAX_FP8_MODEL
+#define JAX_FP8_KERNELS(level) level##ModelKernels
+#include "cpu/levels/instruction_model.h"
+#else
+#define JAX_FP8_KERNELS(level) level##Kernels
 
 namespace jax_fp8::cpu {
 namespace {
 
+// For HalfDecoder.
+struct Avx512 {
+  static JAX_FP8_INLINE void widen(U16 halves, F32& low, F32& high) {
+    low = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
+    // Through memory: extracting the upper half would take the same port as the conversions.
+    __m256i stored[2];
+    store(stored, halves);
+    asm("vcvtph2ps %1, %0" : "=v"(high) : "m"(stored[1]));
+  }
+  static JAX_FP8_INLINE U16 load_extended(const char* codes) {
+    return (U16)_mm512_cvtepi8_epi16(load<__m256i>(codes));
+  }
+  static JAX_FP8_INLINE U16 shift_even(U8 codes) {
+    return (U16)_mm512_maddubs_epi16(_mm512_set1_epi16(0x0080), (__m512i)codes);
+  }
+  static JAX_FP8_INLINE bool any(I8 mask) { return _mm512_movepi8_mask((__m512i)mask); }
+};
+
+#ifdef __AVX512BF16__
 // vpermt2b: byte (index & 127) of low followed by high.
 JAX_FP8_INLINE U8 look_up(U8 low, U8 high, U8 index) {
   return (U8)_mm512_permutex2var_epi8((__m512i)low, (__m512i)index, (__m512i)high);
@@ -44,6 +72,8 @@ template <int kSums, int kLeft, int kRight>
 JAX_FP8_INLINE void dot_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
 }
+#endif
 
 }  // namespace
 }  // namespace jax_fp8::cpu
+#endif

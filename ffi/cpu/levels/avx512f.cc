@@ -1,0 +1,16 @@
+// AVX-512 as Skylake has it. The BF16 and AMX levels use these kernels too, and add their own.
+#include "cpu/levels/avx512_instructions.h"
+#include "cpu/simd/half_decoder.h"
+#include "cpu/simd/level.h"
+
+namespace jax_fp8::cpu {
+namespace {
+
+template <DType kType>
+using Avx512Decoder = HalfDecoder<Avx512, kType>;
+
+}  // namespace
+
+extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) = shared_kernels<Avx512Decoder>();
+
+}  // namespace jax_fp8::cpu

@@ -1,0 +1,234 @@
+// Operands are small integers and scales are powers of two, so a sum is exact in any order and the
+// two levels must agree exactly.
+#include "cpu/self_check.h"
+
+#include <cstring>
+#include <random>
+
+#include "cpu/launches.h"
+#include "cpu/trial.h"
+
+namespace jax_fp8::cpu {
+namespace {
+
+using enum DType;
+using Array = Trial::Array;
+using Shape = Trial::Shape;
+using Target = Trial::Target;
+
+constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
+// Rows that reach a stream kernel, the staged one and the blocked ones, at every level.
+constexpr int64_t kFew = 1, kSome = 6, kMany = 19;
+
+// A block size of 0 is the whole axis.
+struct Scaling {
+  DType dtype;
+  int64_t rows, k;
+};
+constexpr Scaling kOneScale{kF32, 0, 0}, kRowScales{kBF16, 1, 0}, kBlocks{kF32, 16, 128},
+    kMx{kE8M0, 1, 32};
+
+// The first difference ends the check.
+class Checker {
+ public:
+  Checker(const Kernels& kernels, const Kernels& reference)
+      : kernels_(kernels), reference_(reference) {
+    launches_are_uncounted = true;
+  }
+  ~Checker() { launches_are_uncounted = false; }
+
+  std::string run() {
+    check_codes();
+    check_scales();
+    check_tails();
+    check_formats();
+    check_groups();
+    check_epilogues();
+    check_reductions();
+    check_conversions();
+    return failure_;
+  }
+
+ private:
+  void check(const Trial& trial) {
+    if (failure_.empty()) failure_ = trial.difference(kernels_, reference_);
+  }
+
+  Array any_of(std::initializer_list<float> choices, DType dtype, Shape dims) {
+    Array array(dtype, std::move(dims));
+    std::vector<float> values(array.size());
+    for (float& value : values) value = choices.begin()[random_() % choices.size()];
+    reference_.narrow(values.data(), array.size(), dtype, array.bytes.data());
+    return array;
+  }
+  Array integers(DType dtype, Shape dims) {
+    return any_of({-7, -3, -2, -1, 1, 2, 4, 5}, dtype, std::move(dims));
+  }
+
+  Trial product(int64_t m, int64_t n, int64_t k, DType lhs, DType rhs, bool along_k) {
+    return {Target::kGemm,
+            {integers(lhs, {m, k}), integers(rhs, along_k ? Shape{n, k} : Shape{k, n})},
+            {Array(kF32, {m, n})},
+            {{"operands", "lhs rhs"},
+             {"lhs_contracting", Shape{1}},
+             {"rhs_contracting", Shape{along_k}}}};
+  }
+
+  static void add_operand(Trial& trial, const std::string& role, Array array) {
+    std::get<std::string>(trial.attributes["operands"]).append(" ").append(role);
+    trial.operands.push_back(std::move(array));
+  }
+
+  static Shape grid_of(const Shape& dims, const Shape& block) {
+    Shape grid;
+    for (size_t i = 0; i < dims.size(); ++i)
+      grid.push_back(block[i] ? ceil_div(dims[i], block[i]) : 1);
+    return grid;
+  }
+
+  void add_scale(Trial& trial, const std::string& side, Scaling scaling, bool along_k) {
+    const Shape block = along_k ? Shape{scaling.rows, scaling.k} : Shape{scaling.k, scaling.rows};
+    const Shape grid = grid_of(trial.operands[side == "rhs"].dims, block);
+    trial.attributes[side + "_block"] = block;
+    add_operand(trial, side + "_scale", any_of({0.5, 1, 2}, scaling.dtype, grid));
+  }
+
+  // Each column of the result sees one code among zeros: NaN, infinities and subnormals too.
+  void check_codes() {
+    constexpr int64_t kCodes = 256, kDepth = 67;
+    for (const DType format : kFp8Types) {
+      for (const bool along_k : {true, false}) {
+        Array codes(format, along_k ? Shape{kCodes, kDepth} : Shape{kDepth, kCodes});
+        for (int64_t code = 0; code < kCodes; ++code) {
+          codes.bytes[along_k ? code * kDepth + code % kDepth : code % kDepth * kCodes + code] =
+              code;
+        }
+        for (const auto& [m, wide] :
+             {std::pair{kFew, kBF16}, {kFew, kF32}, {kSome, kF32}, {kMany, kBF16}}) {
+          Trial trial = product(m, 0, kDepth, wide, format, along_k);
+          trial.operands[1] = codes;
+          trial.results = {Array(kF32, {m, kCodes})};
+          check(trial);
+        }
+      }
+    }
+  }
+
+  // K is past one slice for the blocked kernels, and ends in a part of a block.
+  void check_scales() {
+    for (const Scaling scaling : {kOneScale, kRowScales, kBlocks, kMx}) {
+      for (const bool along_k : {true, false}) {
+        for (const auto& [m, lhs] :
+             {std::pair{kFew, kBF16}, {kFew, kF32}, {kSome, kBF16}, {kMany, kE4M3FN}}) {
+          Trial trial = product(m, 35, 270, lhs, kE4M3FN, along_k);
+          add_scale(trial, "rhs", scaling, along_k);
+          if (is_fp8(lhs)) add_scale(trial, "lhs", {scaling.dtype, 1, scaling.k}, true);
+          check(trial);
+        }
+      }
+    }
+    check(product(33, 33, 1060, kBF16, kE4M3FN, true));
+    check(product(kMany, 13, 1060, kF32, kE5M2, true));
+  }
+
+  // Each count of rows has its own code in a stream kernel and in a register tile.
+  void check_tails() {
+    for (const DType wide : {kBF16, kF32}) {
+      for (int64_t m = 1; m <= 12; ++m) {
+        check(product(m, 70, 70 + m, wide, kE4M3FN, true));
+        check(product(m, 70 + m, 20, wide, kE4M3FN, false));
+        check(product(40, 40 + m, 33, wide, kE5M2, true));
+      }
+    }
+  }
+
+  void check_formats() {
+    for (const int64_t m : {kFew, kSome, kMany}) {
+      for (const bool along_k : {true, false}) {
+        check(product(m, 37, 75, kF16, kBF16, along_k));
+        // More bits than one bf16 term has, and a value past kSubnormalStreamLimit.
+        Trial trial = product(m, 37, 75, kF32, kE4M3FN, along_k);
+        trial.operands[0] = any_of({-2049, 1, 3075}, kF32, {m, 75});
+        reference_.narrow(&kSubnormalStreamLimit, 1, kF32, trial.operands[0].bytes.data());
+        check(trial);
+      }
+    }
+  }
+
+  void check_groups() {
+    constexpr int32_t kSizes[] = {kFew, 0, kSome, kMany};
+    Trial trial = product(30, 37, 70, kBF16, kE4M3FN, true);
+    trial.operands[1] = integers(kE4M3FN, {4, 37, 70});
+    trial.attributes["rhs_contracting"] = Shape{2};
+    add_operand(trial, "rhs_scale", any_of({0.5, 1, 2}, kF32, {4, 37, 1}));
+    Array sizes(kS32, {4});
+    std::memcpy(sizes.bytes.data(), kSizes, sizeof kSizes);
+    add_operand(trial, "group_sizes", sizes);
+    check(trial);
+  }
+
+  void check_epilogues() {
+    Trial trial = product(3, 37, 4, kBF16, kE4M3FN, true);
+    add_operand(trial, "side", any_of({-1.75, 0, 0.3125, 3, kNaN}, kF32, {3, 37}));
+    add_operand(trial, "side", integers(kBF16, {37}));
+    Trial outputs = trial;
+    outputs.attributes["epilogue"] = "add acc s1; out v0; out v0; out v0; absmax v0";
+    outputs.results = {Array(kBF16, {3, 37}), Array(kF16, {3, 37}), Array(kE4M3FN, {3, 37}),
+                       Array(kF32, {})};
+    check(outputs);
+    // Some levels fuse the multiply-adds of a polynomial.
+    trial.tolerance = 1e-5;
+    const std::string inputs[] = {"", " s0", " s0 s1", " s0 s1 acc"};
+#define X(op, name, arity)                                          \
+  trial.attributes["epilogue"] = name + inputs[arity] + "; out v0"; \
+  check(trial);
+    JAX_FP8_EPILOGUE_OPS(X)
+#undef X
+  }
+
+  void check_reductions() {
+    for (const DType dtype : {kE4M3FN, kE5M2FNUZ, kBF16, kF16}) {
+      Array input = integers(dtype, {9, 150});
+      reference_.narrow(&kNaN, 1, dtype, advance(input.bytes.data(), dtype, 301));
+      for (const Shape& block : {Shape{1, 0}, {0, 1}, {1, 6}}) {
+        const Shape grid = grid_of(input.dims, block);
+        check({Target::kReduce, {input}, {Array(kF32, grid)}, {{"op", "sum"}, {"block", block}}});
+        check({Target::kReduce,
+               {input},
+               {Array(dtype, grid), Array(dtype, grid)},
+               {{"op", "minmax"}, {"block", block}}});
+      }
+    }
+  }
+
+  void check_conversions() {
+    for (const DType format : kFp8Types) {
+      for (const auto& [wide, scale] : {std::pair{kBF16, kF32}, {kF32, kE8M0}, {kF16, kF16}}) {
+        Array input = any_of({-300, -0.001, 0, 0.01, 0.3, 1.1, 17, 99}, wide, {19, 45});
+        reference_.narrow(&kNaN, 1, wide, input.bytes.data());
+        const bool transposed = wide == kF32;
+        const Shape dims = transposed ? Shape{45, 19} : input.dims, block = {1, 32};
+        check({Target::kQuantize,
+               {input},
+               {Array(format, dims), Array(scale, grid_of(dims, block))},
+               {{"block", block}, {"transposed", int64_t{transposed}}}});
+        check({Target::kQuantize,
+               {integers(format, dims), any_of({0.5, 1, 2}, scale, grid_of(dims, block))},
+               {Array(wide, dims)},
+               {{"block", block}}});
+      }
+    }
+  }
+
+  const Kernels &kernels_, &reference_;
+  std::minstd_rand random_;
+  std::string failure_;
+};
+
+}  // namespace
+
+std::string self_check(const Kernels& kernels, const Kernels& reference) {
+  return Checker(kernels, reference).run();
+}
+
+}  // namespace jax_fp8::cpu

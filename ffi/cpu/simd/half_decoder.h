@@ -1,0 +1,76 @@
+// The decoder for CPUs that widen f16 in hardware. An FP8 code shifted into an f16 is exact up to
+// a power of two, subnormals included. A level supplies the instructions:
+//   widen(U16 halves, F32& low, F32& high)
+//   U16 load_extended(const char* codes): a group of codes, each sign-extended to 16 bits
+//   U16 shift_even(U8 codes): the even codes, sign-extended and shifted left by 7
+//   bool any(I8 mask)
+#pragma once
+
+#include "cpu/simd/codes.h"
+
+namespace jax_fp8::cpu {
+namespace {
+
+// e5m2fnuz keeps the generic decoder: its top binade lies on f16's infinities.
+template <typename Instructions, DType kType>
+struct HalfDecoder : Decoder<kType> {};
+
+template <typename Instructions>
+struct HalfDecoder<Instructions, DType::kF16> {
+  static JAX_FP8_INLINE void group(const char* from, F32 (&out)[2]) {
+    Instructions::widen(load<U16>(from), out[0], out[1]);
+  }
+};
+
+// e5m2 is the top byte of an f16.
+template <typename Instructions>
+struct HalfDecoder<Instructions, DType::kE5M2> : Decoder<DType::kE5M2> {
+  static JAX_FP8_INLINE void group(const char* from, F32 (&out)[2]) {
+    Instructions::widen(Instructions::load_extended(from) << 8, out[0], out[1]);
+  }
+  JAX_FP8_INLINE void chunk(const char* from, F32 (&out)[4]) {
+    const U16 pairs = load<U16>(from);
+    Instructions::widen(pairs << 8, out[0], out[2]);
+    Instructions::widen(pairs & 0xFF00, out[1], out[3]);
+  }
+};
+
+template <typename Instructions, DType kType>
+  requires(format_of(kType).mantissa_bits == 3)
+struct HalfDecoder<Instructions, kType> {
+  static constexpr float kChunkFactor = power_of_two(15 - format_of(kType).bias);
+  // A code sign-extended and shifted left by 7 has a stray copy of its sign, in the exponent.
+  static constexpr uint16_t kStraySign = 0x4000, kKeep = 0xBF80;
+
+  static JAX_FP8_INLINE void group(const char* from, F32 (&out)[2]) {
+    U16 halves = Instructions::load_extended(from) << 7;
+    if constexpr (format_of(kType).fnuz) {
+      halves &= kKeep;
+      halves |= (U16)(halves == 0x8000);
+    } else {
+      // Adding one carries into the stray bit only from NaN, where that bit makes an f16 NaN.
+      halves ^= (halves + 0x80) & kStraySign;
+    }
+    Instructions::widen(halves, out[0], out[1]);
+    out[0] *= kChunkFactor;
+    out[1] *= kChunkFactor;
+  }
+
+  JAX_FP8_INLINE void chunk(const char* from, F32 (&out)[4]) {
+    const U8 codes = load<U8>(from);
+    // Only a NaN code maps to 0xFF.
+    witness_ = greater(witness_, format_of(kType).fnuz ? codes ^ 0x7F : codes | 0x80);
+    pin(witness_);
+    const U16 even = Instructions::shift_even(codes), odd = (U16)((I16)codes >> 1);
+    Instructions::widen(even & kKeep, out[0], out[2]);
+    Instructions::widen(odd & kKeep, out[1], out[3]);
+  }
+
+  JAX_FP8_INLINE bool met_nan() const { return Instructions::any((I8)(witness_ == 0xFF)); }
+
+ private:
+  U8 witness_ = {};
+};
+
+}  // namespace
+}  // namespace jax_fp8::cpu

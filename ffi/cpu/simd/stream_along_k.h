@@ -1,0 +1,201 @@
+// The few-row kernel for an [N][K] weight. Each weight is decoded in registers and used at once,
+// so the product costs one pass over the weight's bytes.
+#pragma once
+
+#include "cpu/simd/codes.h"
+
+namespace jax_fp8::cpu {
+namespace {
+
+// The hardware's prefetcher does most of the work, but it stops at the end of a page.
+constexpr int kBytesAhead = 512;
+
+// How a stream kernel along K multiplies a chunk: as four vectors of f32.
+template <typename Decode>
+struct InF32 : Decode {
+  static constexpr int kVectors = 4;
+  // The vectors that hold one MXFP8 block.
+  static constexpr int kVectorsPerScale = kMxRun / kLanes;
+
+  static JAX_FP8_INLINE F32 multiply(F32 a, F32 b, F32 sum) { return accumulate(a, b, sum); }
+  // The scales for vector `v` of a chunk.
+  static JAX_FP8_INLINE F32 block_scales(const float* scales, int v) {
+    return splat(scales[v / kVectorsPerScale]);
+  }
+};
+
+// kRows rows of `few` against kColumns rows of an [N][K] weight, `spread` apart from row `n`.
+template <typename Method, DType kType, int kRows, int kColumns>
+class DotRows {
+ public:
+  JAX_FP8_INLINE DotRows(const StreamArgs& args, int64_t n, int64_t spread, Method& method)
+      : args_(args),
+        method_(method),
+        n_(n),
+        spread_(spread),
+        stride_(spread * args.weight.stride * size_of(kType)),
+        few_stride_(args.few_stride),
+        weight_(static_cast<const char*>(advance(args.weight.data, kType, n * args.weight.stride))),
+        few_(args.few) {}
+
+  // Sums each run, and then scales it.
+  JAX_FP8_INLINE void by_runs() {
+    // Enough independent sums to hide a multiply-add's latency behind the decoding.
+    constexpr int kChains = kRows * kColumns <= kRegisters / 8 ? 2 : 1;
+    const int64_t k = args_.weight.cols, run = args_.scales.data ? args_.scales.run : k;
+    F32 totals[kRows][kColumns] = {};
+    for (int64_t start = 0, run_index = 0; start < k; start += run, ++run_index) {
+      F32 sums[kRows][kColumns][kChains] = {};
+      walk(lesser(run, k - start),
+           [&](int j, const F32* w, int64_t) __attribute__((always_inline)) {
+             JAX_FP8_UNROLL
+             for (int v = 0; v < kVectors; ++v) {
+               JAX_FP8_UNROLL
+               for (int i = 0; i < kRows; ++i) {
+                 F32& sum = sums[i][j][v % kChains];
+                 sum = Method::multiply(w[v], few(i, v), sum);
+                 pin(sum);
+               }
+             }
+           });
+      JAX_FP8_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        const float scale = args_.scales.data ? scales(j)[run_index] : 1;
+        JAX_FP8_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const F32 sum = kChains == 2 ? sums[i][j][0] + sums[i][j][kChains - 1] : sums[i][j][0];
+          totals[i][j] = multiply_add(sum, splat(scale), totals[i][j]);
+        }
+      }
+    }
+    finish(totals);
+  }
+
+  // For runs of kMxRun, where a chunk holds whole runs: each is scaled as soon as it is multiplied.
+  // The scales are padded with zeros to whole chunks.
+  JAX_FP8_INLINE void by_blocks() {
+    F32 totals[kRows][kColumns] = {};
+    const float* first_scales = scales(0);
+    const int64_t scale_stride = spread_ * args_.scales.stride;
+    walk(args_.weight.cols, [&](int j, const F32* w, int64_t chunk) __attribute__((always_inline)) {
+      const float* chunk_scales = first_scales + j * scale_stride + chunk * (kChunk / kMxRun);
+      JAX_FP8_UNROLL
+      for (int first = 0; first < kVectors; first += Method::kVectorsPerScale) {
+        const F32 scale = Method::block_scales(chunk_scales, first);
+        JAX_FP8_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          F32 sum = {};
+          JAX_FP8_UNROLL
+          for (int v = first; v < first + Method::kVectorsPerScale; ++v) {
+            sum = Method::multiply(w[v], few(i, v), sum);
+          }
+          totals[i][j] = multiply_add(sum, scale, totals[i][j]);
+          pin(totals[i][j]);
+        }
+      }
+    });
+    finish(totals);
+  }
+
+ private:
+  static constexpr int kVectors = Method::kVectors;
+  static constexpr int64_t kBytes = kChunk * size_of(kType);
+
+  JAX_FP8_INLINE F32 few(int i, int v) const { return load(few_ + i * few_stride_ + v * kLanes); }
+
+  JAX_FP8_INLINE const float* scales(int j) const {
+    return args_.scales.data + (n_ + j * spread_) * args_.scales.stride;
+  }
+
+  // Decodes the next `count` elements of each row, and calls body(row, vectors, chunk) on them.
+  template <typename Body>
+  JAX_FP8_INLINE void walk(int64_t count, Body&& body) {
+    int64_t chunk = 0;
+    const auto step = [&](const char* from, int64_t stride) __attribute__((always_inline)) {
+      JAX_FP8_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        F32 w[kVectors];
+        method_.chunk(from + j * stride, w);
+        body(j, w, chunk);
+      }
+    };
+    for (; count >= kChunk; count -= kChunk, ++chunk) {
+      JAX_FP8_UNROLL
+      for (int j = 0; j < kColumns; ++j) __builtin_prefetch(weight_ + j * stride_ + kBytesAhead);
+      step(weight_, stride_);
+      weight_ += kBytes;
+      few_ += kVectors * kLanes;
+    }
+    if (count > 0) {
+      alignas(64) char tails[kColumns][kBytes] = {};
+      for (int j = 0; j < kColumns; ++j) {
+        __builtin_memcpy(tails[j], weight_ + j * stride_, count * size_of(kType));
+      }
+      step(tails[0], kBytes);
+    }
+  }
+
+  JAX_FP8_INLINE void finish(const F32 (&totals)[kRows][kColumns]) {
+    JAX_FP8_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      JAX_FP8_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        args_.out[i * args_.out_stride + n_ + j * spread_] +=
+            sum_lanes(totals[i][j]) * Method::kChunkFactor;
+      }
+    }
+  }
+
+  const StreamArgs& args_;
+  Method& method_;
+  const int64_t n_, spread_, stride_, few_stride_;
+  const char* weight_;
+  const float* few_;
+};
+
+template <typename Method, DType kType, int kRows, bool kByBlocks>
+__attribute__((noinline)) bool stream_rows(const StreamArgs& args) {
+  Method method;
+  const auto dot = [&]<int kColumns>(int64_t n, int64_t spread) __attribute__((always_inline)) {
+    DotRows<Method, kType, kRows, kColumns> rows(args, n, spread, method);
+    if constexpr (kByBlocks) {
+      rows.by_blocks();
+    } else {
+      rows.by_runs();
+    }
+  };
+  // As many weight rows at once as the registers hold sums for.
+  constexpr int kColumns = kRows == 1 || kRegisters == 32 ? 4 : 2;
+  // Rows far apart make several long streams, which keep more lines in flight than one does.
+  const int64_t spread = args.weight.rows / kColumns;
+  for (int64_t n = 0; n < spread; ++n) dot.template operator()<kColumns>(n, spread);
+  for (int64_t n = spread * kColumns; n < args.weight.rows; ++n) dot.template operator()<1>(n, 0);
+  return !method.met_nan();
+}
+
+template <typename Method, DType kType>
+bool stream_by(const StreamArgs& args) {
+  bool clean = true;
+  with_count<kMaxStreamRows>(args.few_rows, [&]<int kRows>() {
+    if constexpr (kChunk >= kMxRun && is_fp8(kType)) {
+      if (args.scales.run == kMxRun) {
+        clean = stream_rows<Method, kType, kRows, true>(args);
+        return;
+      }
+    }
+    clean = stream_rows<Method, kType, kRows, false>(args);
+  });
+  return clean;
+}
+
+template <template <DType> class LevelDecoder>
+bool stream_along_k(const StreamArgs& args) {
+  bool clean = true;
+  with_fp8_or<DType::kBF16>(args.weight.dtype, [&]<DType kType>() {
+    clean = stream_by<InF32<LevelDecoder<kType>>, kType>(args);
+  });
+  return clean;
+}
+
+}  // namespace
+}  // namespace jax_fp8::cpu

@@ -1,0 +1,74 @@
+// What the planner knows of each level's machines. Only the AVX2 record comes from timings; the
+// others follow from published cache sizes and instruction rates.
+#pragma once
+
+#include "cpu/caches.h"
+
+namespace jax_fp8::cpu {
+
+struct Tuning {
+  // Typical here, and replaced by the machine's own. They size tiles, and change no sum's order.
+  Caches caches;
+  // KC: the words of K that a blocked product packs at once. A strip that long stays in L1.
+  int64_t slice_words;
+  // KC where a strip meets few columns, and its rows come from memory. It still fits in L1.
+  int64_t narrow_slice_words;
+  // Up to this many rows, dot products along K beat a blocked product's part-filled vectors.
+  int64_t staged_rows;
+  // The same, where the blocked product would run on the bf16 instructions.
+  int64_t staged_rows_bf16 = 0;
+  // Multiply-adds that a core does while it reads one byte from memory.
+  int64_t multiplies_per_byte;
+  // A core takes about as long to read this much as to wake another.
+  int64_t bytes_per_thread = 256 << 10;
+  // Whether three bf16 products, of an f32 operand's exact terms, beat one f32 product.
+  bool splits_f32 = false;
+  // Whether to use Kernels::stream_subnormals.
+  bool fast_subnormals = false;
+};
+
+inline constexpr Tuning kPortableTuning = {.caches = {32 << 10, 256 << 10},
+                                           .slice_words = 256,
+                                           .narrow_slice_words = 1024,
+                                           .staged_rows = 12,
+                                           .multiplies_per_byte = 2};
+
+// Zen 2 and 3, and Intel's cores without AVX-512.
+inline constexpr Tuning kAvx2Tuning = {.caches = {32 << 10, 512 << 10},
+                                       .slice_words = 384,
+                                       .narrow_slice_words = 1024,
+                                       .staged_rows = 12,
+                                       .multiplies_per_byte = 4};
+
+// Neoverse and Apple cores. A vector has only four lanes, so a blocked product fills them early.
+inline constexpr Tuning kNeonTuning = {.caches = {64 << 10, 1 << 20},
+                                       .slice_words = 512,
+                                       .narrow_slice_words = 1024,
+                                       .staged_rows = 6,
+                                       .multiplies_per_byte = 2};
+
+// Skylake to Ice Lake. The strip has twice AVX2's rows.
+inline constexpr Tuning kAvx512fTuning = {.caches = {32 << 10, 1 << 20},
+                                          .slice_words = 256,
+                                          .narrow_slice_words = 512,
+                                          .staged_rows = 12,
+                                          .multiplies_per_byte = 8};
+
+// Zen 4 and 5, where vdpbf16ps does twice the work of an f32 multiply-add.
+inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
+                                         .slice_words = 256,
+                                         .narrow_slice_words = 256,
+                                         .staged_rows = 12,
+                                         .staged_rows_bf16 = 7,
+                                         .multiplies_per_byte = 8};
+
+// Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1.
+inline constexpr Tuning kAmxTuning = {.caches = {48 << 10, 2 << 20},
+                                      .slice_words = 256,
+                                      .narrow_slice_words = 256,
+                                      .staged_rows = 12,
+                                      .staged_rows_bf16 = 7,
+                                      .multiplies_per_byte = 32,
+                                      .splits_f32 = true};
+
+}  // namespace jax_fp8::cpu
