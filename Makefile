@@ -1,36 +1,59 @@
 # `make demo` and `make test` need only Python 3.11 or later and a C++20 compiler.
 BASE_PYTHON ?= python3
 VENV ?= .venv
+DEMO_VENV ?= .venv-demo
 EXTRAS ?= test,peers,lint
 # Anything else to ask of pip, such as jax==0.10.2.
 PINS ?=
-BENCHMARKS ?= gemm reductions rewriting training experts loading scaling sweep
+# Whether to build the software models of the AVX-512 and AMX levels, which only tests use.
+MODELS ?= ON
+BENCHMARKS ?= gemm chain prefill reductions rewriting training experts loading scaling sweep
 
 PYTHON = $(VENV)/bin/python
+PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: setup demo test test-install lint format bench
+.PHONY: setup demo test test-all test-slow test-examples test-install lint format bench
+# The environments share one build folder, so that the kernels are compiled once.
+.NOTPARALLEL:
+
+# $(call install,environment,extras,models,more for pip)
+define install
+@echo "Building jax_fp8 into $(1). The first time takes a few minutes."
+$(1)/bin/python -m pip install --quiet --upgrade "pip>=23.1"
+$(1)/bin/python -m pip install --quiet --editable ".[$(2)]" $(4) \
+  -Cbuild-dir=build/editable -Ccmake.define.JAX_FP8_MODELS=$(3)
+endef
 
 setup: $(VENV)/.development
 
-$(PYTHON):
-	$(BASE_PYTHON) -m venv $(VENV)
+$(PYTHON) $(DEMO_VENV)/bin/python: %/bin/python:
+	$(BASE_PYTHON) -m venv $*
 
-$(VENV)/.demo: EXTRAS = examples
-$(VENV)/.demo $(VENV)/.development: $(BUILD_INPUTS) | $(PYTHON)
-	@echo "Building jax_fp8 into $(VENV). The first time takes a few minutes."
-	$(PYTHON) -m pip install --quiet --upgrade "pip>=23.1"
-	$(PYTHON) -m pip install --quiet --editable ".[$(EXTRAS)]" $(PINS) \
-	  -Cbuild-dir=$(VENV)/build -Ccmake.define.JAX_FP8_MODELS=ON
-	@touch $(VENV)/.demo $@
+$(VENV)/.development: $(BUILD_INPUTS) | $(PYTHON)
+	$(call install,$(VENV),$(EXTRAS),$(MODELS),$(PINS))
+	@touch $@
 
-demo: $(VENV)/.demo
-	$(PYTHON) -m examples.gpt2
+$(DEMO_VENV)/.demo: $(BUILD_INPUTS) | $(DEMO_VENV)/bin/python
+	$(call install,$(DEMO_VENV),demo,OFF)
+	@touch $@
+
+demo: $(DEMO_VENV)/.demo
+	$(DEMO_VENV)/bin/python -m examples.gpt2
 
 test: setup
-	$(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8
+	$(PYTEST) -m "not slow"
+
+# What `test` leaves out.
+test-all: test-slow test-examples test-native
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+test-examples: setup $(DEMO_VENV)/.demo
+	DEMO_PYTHON=$(abspath $(DEMO_VENV))/bin/python $(PYTEST) tests/demo_environment.py
 
 test-install: setup
 	$(PYTHON) -m pytest tests/install.py

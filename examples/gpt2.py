@@ -2,20 +2,20 @@
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import jax_fp8 as fp8
 from examples.gpt2_model import Config, Params, empty_cache, forward, make_params, random_tensors
+from examples.model_files import load_config, load_tokenizer, model_file
 
 MODEL = "openai-community/gpt2"
 PROMPT = "The best way to make a computer program faster is"
@@ -53,19 +53,24 @@ class Weights:
     decode: Callable[[list[int]], str]
 
 
-def fetch_weights() -> Weights:
+def load_weights(model: str) -> Weights:
+    config, tokenizer = Config.from_json(load_config(model)), load_tokenizer(model)
+    tensors = load_file(model_file(model, "model.safetensors"))
+    # transformers saves a model with its head under this prefix.
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+    return Weights(
+        model, config, tensors, lambda text: list(tokenizer.encode(text).ids), tokenizer.decode
+    )
+
+
+def released_or_random_weights() -> Weights:
     try:
-        tensors, tokenizer = (
-            huggingface_hub.hf_hub_download(MODEL, name)
-            for name in ("model.safetensors", "tokenizer.json")
-        )
+        for name in "config.json", "tokenizer.json", "model.safetensors":
+            model_file(MODEL, name)
     except Exception as error:  # The hub's client raises many unrelated types.
         print(f"Could not download {MODEL} ({type(error).__name__}: {error})")
         return random_weights(Config())
-    words = Tokenizer.from_file(tokenizer)
-    return Weights(
-        MODEL, Config(), load_file(tensors), lambda text: words.encode(text).ids, words.decode
-    )
+    return load_weights(MODEL)
 
 
 def random_weights(config: Config) -> Weights:
@@ -149,8 +154,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=24, choices=range(2, 513), metavar="2..512")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="1..99")
+    parser.add_argument("--model", help="another GPT-2: a folder or a Hugging Face name")
     options = parser.parse_args()
-    weights = fetch_weights()
+    try:
+        weights = load_weights(options.model) if options.model else released_or_random_weights()
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
     print(weights.label)
     for stacked in (False, True):
         compare(weights, stacked, options.tokens, options.rounds)

@@ -21,6 +21,13 @@ class Config:
     vocabulary: int = 50257
     positions: int = 1024
 
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any]) -> "Config":
+        if config.get("model_type") != "gpt2":
+            raise ValueError(f"model_type {config.get('model_type')!r} is not 'gpt2'")
+        names = "n_layer", "n_head", "n_embd", "vocab_size", "n_positions"
+        return cls(*(config[name] for name in names))
+
 
 def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """By the names in the released checkpoint."""

@@ -2,24 +2,16 @@
 
 import argparse
 import functools
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
-from tokenizers import Tokenizer
 
 import jax_fp8 as fp8
 from examples.llama_model import Config, Params, empty_cache, forward
-
-
-def model_file(model: str, name: str) -> bytes:
-    if Path(model).is_dir():
-        return (Path(model) / name).read_bytes()
-    return Path(huggingface_hub.hf_hub_download(model, name)).read_bytes()
+from examples.model_files import load_config, load_tokenizer
 
 
 def generate(
@@ -38,10 +30,10 @@ def generate(
 
 
 def complete(model: str, prompt: str, count: int, dtype: str) -> str:
-    settings = json.loads(model_file(model, "config.json"))
+    settings = load_config(model)
     config = Config.from_json(settings)
-    tokenizer = Tokenizer.from_str(model_file(model, "tokenizer.json").decode("utf-8-sig"))
-    tokens = tokenizer.encode(prompt).ids
+    tokenizer = load_tokenizer(model)
+    tokens = list(tokenizer.encode(prompt).ids)
     if not tokens:
         raise ValueError("the prompt is empty")
     params = fp8.load(model, dtype)  # Last, since it can be a long download.

@@ -61,6 +61,31 @@ def rotary_frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:
     return frequencies * np.interp(turns, limits, (1 / rope["factor"], 1))
 
 
+def random_tensors(config: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
+    """Weights in f32 for a Llama `config.json` with a tied head."""
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    shared = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (shared, width),
+        "self_attn.v_proj": (shared, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+    rng = np.random.default_rng(seed)
+    return {
+        f"model.{name}.weight": 0.02 * rng.standard_normal(shape, np.float32) + ("norm" in name)
+        for name, shape in shapes.items()
+    }
+
+
 def empty_cache(config: Config, length: int, dtype: Any) -> Cache:
     shape = length, config.kv_heads, config.head_size
     return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)]

@@ -189,6 +189,7 @@ def test_custom_rules_are_kept(order, wrapper):
         assert any("`cond`" in dot.reason for dot in fp8.explain(jax.grad(loss))(x, w).dots)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["jit", "custom_jvp", "custom_vjp", "scan"])
 def test_higher_transformations_of_rewrite(wrapper):
     def loss(x, w):

@@ -147,7 +147,7 @@ def test_kernel_choice(level, spec, m, dtype, kernel):
     if jax.default_backend() != "cpu":
         pytest.skip("names the CPU's kernels")
     if kernel == "blocked":
-        kernel += "_bf16" if level.startswith(("avx512", "amx")) else "_f32"
+        kernel += "_bf16" if level.removesuffix("-model") in ("avx512", "amx") else "_f32"
     x, w = normal(0, (m, 256), dtype), random_fp8(1, (256, 256))
     with launches() as seen:
         fp8.einsum(spec, x, w).block_until_ready()

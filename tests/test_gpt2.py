@@ -33,6 +33,7 @@ def test_the_cache_gives_what_one_pass_gives(stacked):
     assert_allclose(last[0], whole[-1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_download_says_so_and_runs_on_random_weights(monkeypatch, capsys):
     def offline(*_):
         raise OSError("no network")

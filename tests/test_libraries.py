@@ -150,6 +150,7 @@ def test_equinox():
     assert "tanh" in fp8.explain(apply)(params, X).dots[0].epilogue
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["Fp8DirectDotGeneralOp", "Fp8DotGeneral", "NANOOFp8DotGeneralOp"])
 def test_flax_fp8_layers(op):
     nn = import_or_skip("flax.linen")

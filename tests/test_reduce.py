@@ -212,6 +212,7 @@ def test_derivatives_agree_with_jnp(dtype, name):
     assert_array_equal(*map(f64, grads))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     psutil.virtual_memory().available < 7 << 30, reason="needs 2 GiB, and room to copy it"
 )

@@ -61,6 +61,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("outer", "inner"), [*itertools.product(WRAPPERS, repeat=2)])
 def test_any_nesting(outer, inner):
     function = WRAPPERS[outer](WRAPPERS[inner](layer))

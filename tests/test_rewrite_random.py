@@ -104,6 +104,7 @@ class Chain:
         return y, self.xp.tanh(y / 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(150))
 def test_random_chain(seed):
     function = jax.jit(fp8.rewrite(lambda: Chain(seed, jnp, F32).run(), strict=True))

@@ -240,6 +240,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_step_matches_one_device(mesh, layout, recipe):

@@ -11,6 +11,8 @@ from examples.train_text import bigram_loss, python_reference
 from jax_fp8 import recipes
 from tests.support import launches
 
+pytestmark = pytest.mark.slow
+
 PLAN = train.Plan(
     Transformer(width=64, layers=1), steps=200, batch=8, length=32, learning_rate=1e-2
 )
@@ -57,6 +59,14 @@ def test_table_and_plot(experiment, runs_and_launches, tmp_path):
     assert row == ["mxfp8", f"{loss:.4f}", f"{loss / baseline - 1:+.2%}", "15", "of", "15"]
     train.plot(experiment, runs, tmp_path / "new" / "losses.png")
     assert np.ptp(imread(tmp_path / "new" / "losses.png")) > 0
+
+
+def test_the_command(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(train, "RECIPES", ("rowwise",))
+    monkeypatch.setattr(train, "Transformer", lambda: PLAN.model)
+    monkeypatch.setattr("sys.argv", ["train", "--steps=2", f"--plot={tmp_path / 'losses.png'}"])
+    train.main()
+    assert "15 of 15" in capsys.readouterr().out and (tmp_path / "losses.png").exists()
 
 
 def test_the_model_cannot_see_the_future(experiment):
