@@ -1,4 +1,4 @@
-"""Products with bf16 activations and e4m3fn weights, beside the bf16 products that they replace."""
+"""Products with e4m3fn weights, beside the fastest of XLA and PyTorch in f32 or bf16."""
 
 import functools
 from typing import Any
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 import jax_fp8 as fp8
 from benchmarks.limits import Limits
-from benchmarks.products import Case, ours, pytorch, quantized, random_bf16, xla
+from benchmarks.products import Case, ours, quantized, random_bf16, rivals, xla
 from benchmarks.timing import interleaved, print_table
 from jax_fp8 import _native
 
-SHAPES = ((1, 14336, 4096), (16, 14336, 4096), (2048, 2048, 2048))
+SHAPES = ((1, 14336, 4096), (16, 14336, 4096), (128, 4096, 4096), (2048, 2048, 2048))
 
 
 def at_level(level: str, case: Case) -> Any:
@@ -26,41 +26,35 @@ def at_level(level: str, case: Case) -> Any:
 def compare(m: int, n: int, k: int, limits: Limits) -> None:
     x, w = random_bf16(0, m, k), random_bf16(1, n, k)
     rows = quantized(w, "rowwise")
+    by_rows = ours(rows)
     own = {
-        "row scales, [N, K]": ours(rows)(x),
+        "row scales, [N, K]": by_rows(x),
+        "f32 activations": by_rows(x.astype(jnp.float32)),
         "row scales, [K, N]": ours(rows, "kn")(x),
-        "FP8 by FP8": ours(rows)(quantized(x, "rowwise")),
+        "FP8 by FP8": by_rows(quantized(x, "rowwise")),
         "128-blocks": ours(quantized(w, "blockwise"))(x),
         "MXFP8": ours(quantized(w, "mxfp8"))(x),
     }
-    for level, usable, _ in _native.cpu_levels():
+    for level, usable in _native.cpu_levels():
         if usable and level != _native.cpu_level() and not level.endswith("-model"):
             own[f"level {level}"] = functools.partial(at_level, level, own["row scales, [N, K]"])
-    bf16 = {
-        "XLA bf16, [N, K]": xla(w, "nk")(x),
-        "XLA bf16, [K, N]": xla(w, "kn")(x),
-        "PyTorch bf16": pytorch(w)(x),
-    }
-    others = {
-        "XLA f32, [K, N]": xla(w.astype(jnp.float32), "kn")(x.astype(jnp.float32)),
-        "XLA f32, [N, K]": xla(w.astype(jnp.float32), "nk")(x.astype(jnp.float32)),
-        "XLA bf16 by FP8": xla(rows, "kn")(x),
-    }
-    seconds = interleaved(own | bf16 | others | limits.cases)
-    best = min(seconds[name] for name in bf16)
+    stock = {name: make(x) for name, make in rivals(w).items()}
+    others = {"XLA bf16 by FP8": xla(rows, "kn")(x)}
+    seconds = interleaved(own | stock | others | limits.cases, rounds=15)
+    best = min(seconds[name] for name in stock)
     bandwidth, peak = limits.rates(seconds)
     print_table(
         f"M, N, K = {m}, {n}, {k}; "
         f"the machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s",
-        ("product", "ms", "speed against the best bf16", "share of the limit"),
+        ("product", "ms", "speed against the fastest rival", "share of the limit"),
         [
             (
                 name,
                 seconds[name] * 1e3,
                 best / seconds[name],
-                limits.share(seconds, name, n * k, 2 * m * n * k) if name in own else "",
+                limits.share(seconds, name, n * k, 2 * m * n * k),
             )
-            for name in own | bf16 | others
+            for name in own | stock | others
         ],
     )
 

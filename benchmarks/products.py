@@ -22,7 +22,7 @@ def random_bf16(seed: int, *shape: int) -> jax.Array:
 
 
 def to_torch(x: jax.Array) -> torch.Tensor:
-    return torch.from_numpy(np.array(x).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(x, np.float32)).to(getattr(torch, x.dtype.name))
 
 
 def quantized(x: jax.Array, recipe: str, role: str = "weight") -> fp8.Fp8Array:
@@ -80,3 +80,18 @@ def pytorch(w: jax.Array) -> Maker:
         return lambda: torch.nn.functional.linear(rows, next(copies))
 
     return make
+
+
+def rivals(w: jax.Array) -> dict[str, Maker]:
+    """Every stock way to multiply by a wide [N, K] weight. The fastest is the one to beat."""
+
+    def in_dtype(maker: Maker, dtype: Any) -> Maker:
+        return lambda x: maker(x.astype(dtype))
+
+    makers = {}
+    for name, dtype in ("bf16", jnp.bfloat16), ("f32", jnp.float32):
+        weight = w.astype(dtype)
+        makers[f"XLA {name}, [N, K]"] = in_dtype(xla(weight, "nk"), dtype)
+        makers[f"XLA {name}, [K, N]"] = in_dtype(xla(weight, "kn"), dtype)
+        makers[f"PyTorch {name}"] = in_dtype(pytorch(weight), dtype)
+    return makers
