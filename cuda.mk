@@ -1,18 +1,35 @@
-# Targets that need an NVIDIA GPU. Both fail without one.
-.PHONY: setup-gpu test-gpu bench-gpu
+.PHONY: test-gpu-compile setup-gpu test-gpu bench-gpu
 
+# XLA's GPU compiler needs no GPU. It goes in a folder of its own, which no other test sees. Its
+# release can trail jax's, so the folder also gets the jax that matches it.
+GPU_COMPILER = $(abspath $(VENV))/gpu-compiler
+INSTALL_COMPILER = $(PYTHON) -m pip install --quiet --no-deps --target $(GPU_COMPILER)
+version_of = $$($(PYTHON) -c 'from importlib.metadata import version; print(version("$(1)"))')
+
+$(GPU_COMPILER)/.installed: pyproject.toml | setup
+	rm -rf $(GPU_COMPILER)
+	$(INSTALL_COMPILER) "jax-cuda13-plugin<=$(call version_of,jaxlib)" \
+	  "jax-cuda13-pjrt<=$(call version_of,jaxlib)" "nvidia-cuda-nvcc<14" "nvidia-nvvm<14"
+	export PYTHONPATH=$(GPU_COMPILER); version=$(call version_of,jax-cuda13-plugin); \
+	  $(INSTALL_COMPILER) jax==$$version jaxlib==$$version
+	@touch $@
+
+test-gpu-compile: $(GPU_COMPILER)/.installed
+	PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin:$$PATH" \
+	  JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off \
+	  $(PYTHON) -m pytest -q tests/gpu_compile/products.py tests/gpu_compile/models.py
+
+# The other targets need an NVIDIA GPU, and fail without one.
 setup-gpu: setup
 	@nvidia-smi -L || { echo "No NVIDIA GPU was found." >&2; exit 1; }
-	@$(PYTHON) -m pip show -q jax-cuda13-plugin 2>/dev/null || \
-	  $(PYTHON) -m pip install "jax[cuda13]==$$($(PYTHON) -c 'import jax; print(jax.__version__)')"
+	@$(PYTHON) -m pip show -q jax-cuda13-plugin jax-cuda12-plugin 2>/dev/null || \
+	  $(PYTHON) -m pip install "jax[cuda13]==$(call version_of,jax)"
 
 test-gpu: setup-gpu
-	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu $(PYTHON) -m pytest \
+	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu $(PYTHON) -m pytest -m "" \
 	  tests/cuda tests/test_gemm_*.py tests/test_reduce.py tests/test_quantize.py
 
-# `auto` would leave out the families that have not passed on hardware.
-BEST_FAMILY = $(if $(filter 9.0,$(shell nvidia-smi -i 0 --query-gpu=compute_cap --format=csv,noheader)),wgmma,mma)
-
+# Training runs as a user's would: on the kernels that `tune` chose, if it has run.
 bench-gpu: setup-gpu
 	JAX_PLATFORMS=cuda,cpu $(PYTHON) -m benchmarks.gpu
-	JAX_PLATFORMS=cuda,cpu JAX_FP8_CUDA=$${JAX_FP8_CUDA:-$(BEST_FAMILY)} $(PYTHON) -m benchmarks.training
+	JAX_PLATFORMS=cuda,cpu $(PYTHON) -m benchmarks.training

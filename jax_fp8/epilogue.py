@@ -65,10 +65,12 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
     # As f32 bytes, so that equality tells -0 from 0 and holds for NaN.
     constant_bytes: bytes = b""
+    # How many values, from the product on through the steps, the program wrote in bf16.
+    bf16_values: int = 0
 
     @classmethod
     def cast_to(cls, dtype: np.dtype) -> "Epilogue":
-        return cls((Result(PRODUCT, dtype),))
+        return cls((Result(PRODUCT, dtype),), bf16_values=int(dtype == BF16))
 
     @property
     def constants(self) -> np.ndarray:
@@ -80,15 +82,19 @@ class Epilogue:
         return "; ".join(" ".join(statement) for statement in (*self.steps, *outputs))
 
     def evaluate(self, product: Array, sides: Sequence[Array]) -> list[Array]:
-        """The program in plain JAX, which is its specification."""
+        """The program in plain JAX, which on an f32 product is its specification.
+
+        After a bf16 product the steps written in bf16 stay so, for cuBLASLt to take them.
+        """
         values = {PRODUCT: product}
-        values |= {f"s{i}": side.astype(F32) for i, side in enumerate(sides)}
+        values |= {f"s{i}": side for i, side in enumerate(sides)}
         values |= {f"c{i}": jnp.asarray(constant) for i, constant in enumerate(self.constants)}
         for i, (op, *inputs) in enumerate(self.steps):
-            values[f"v{i}"] = _OPS[op](*(values[name] for name in inputs)).astype(F32)
+            dtype = product.dtype if i + 1 < self.bf16_values else F32
+            values[f"v{i}"] = _OPS[op](*(values[name].astype(dtype) for name in inputs))
         outputs = []
         for result in self.results:
-            value = jnp.broadcast_to(values[result.value], product.shape)
+            value = jnp.broadcast_to(values[result.value].astype(F32), product.shape)
             outputs.append((absmax(value) if result.absmax else value).astype(result.dtype))
         return outputs
 

@@ -14,6 +14,7 @@ _FP8_ALGORITHMS = (
     "ANY_F8_ANY_F8_ANY",
     "ANY_F8_ANY_F8_ANY_FAST_ACCUM",
 )
+_FAST = ("DEFAULT", "ANY_F8_ANY_F8_F32_FAST_ACCUM", "ANY_F8_ANY_F8_ANY_FAST_ACCUM")
 # By operand type, components of each operand, and number of products.
 _WIDE_ALGORITHMS = {
     (BF16, 1, 1): "BF16_BF16_F32",
@@ -59,6 +60,11 @@ def precision_name(precision: Any) -> str | None:
 
 def needs_fp8_operands(precision: Any) -> bool:
     return precision_name(precision) in _FP8_ALGORITHMS
+
+
+def favours_speed(precision: Any) -> bool:
+    """Whether an accelerator may keep short FP8 sums, and round a scaled operand to bf16."""
+    return precision_name(precision) in _FAST
 
 
 def allows_quantizing(precision: Any) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jax_fp8 as fp8
-from tests.support import F32, FP8, f64, launches, normal, random_fp8
+from tests.support import BF16, F32, FP8, f64, launches, normal, random_fp8
 
 SCALES = {
     "scalar": (None, None),
@@ -39,6 +39,23 @@ def test_the_dot_stays_in_fp8(platform, dtype, scales):
     assert dot.count(f"x{dtype.name.replace('float8_', 'f8')}>".upper().replace("XF", "xf")) == 2
     assert "precision = [HIGHEST, HIGHEST]" in dot
     assert "custom_call" not in text
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
+@pytest.mark.parametrize("rows", [4, 512, "rows"])
+def test_block_scales_need_no_f32_dot(platform, rows):
+    """Exported, so that nothing is known of the device, and the rows can be symbolic."""
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 256"), BF16)
+    w = random_fp8(0, (256, 256), (128, 128), wide=BF16)
+    experts = random_fp8(1, (2, 256, 8), (1, None, 1), wide=BF16)
+
+    def products(x):
+        grouped = fp8.ragged_dot(x, experts, jnp.array([1, 2]))
+        return fp8.dot(x, w), grouped, fp8.quantize(x, block=(1, None)).data
+
+    text = jax.export.export(jax.jit(products), platforms=[platform])(x).mlir_module()
+    dots = re.findall(r"(?:dot_general|ragged_dot\"?)[ (]%.*: \((.*)\) ->", text)
+    assert len(dots) >= 2 and all(operands.count("xbf16>") == 2 for operands in dots)
 
 
 @pytest.mark.parametrize("platform", ["rocm", "tpu"])

@@ -133,3 +133,45 @@ def test_a_wide_algorithm_stops_an_explicit_dot_from_quantizing():
     product = through("dot", Preset.F32_F32_F32)
     assert product(ROW, COLUMN) == jnp.dot(ROW, COLUMN) == 462
     assert calls(product, ROW, COLUMN, target="quantize") == 0
+
+
+def squares(product):
+    return lambda x, w: (product(x, w) ** 2).sum()
+
+
+def handwritten(x, w):
+    return stock(None)(x.astype(E4M3FN), w.astype(E4M3FN))
+
+
+@jax.custom_vjp
+def with_own_rule(x, w):
+    return handwritten(x, w)
+
+
+with_own_rule.defvjp(
+    lambda x, w: (handwritten(x, w), (x, w)),
+    lambda saved, g: (handwritten(g, saved[1].T), handwritten(saved[0].T, g)),
+)
+
+
+def both_gradients(function):
+    return jax.grad(function, (0, 1))
+
+
+def everywhere(function):
+    return fp8.autocast(function, where=lambda _: True)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        both_gradients(squares(fp8.dot)),
+        both_gradients(everywhere(squares(jnp.dot))),
+        everywhere(both_gradients(squares(jnp.dot))),
+        fp8.rewrite(both_gradients(squares(with_own_rule))),
+        both_gradients(fp8.rewrite(squares(with_own_rule))),
+    ],
+)
+def test_backward_products_promote_by_default(step):
+    x, w = np.ones((4, 8), F32), np.ones((8, 2), F32)
+    assert attributes(step, x, w) == ["DEFAULT", "ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32"]

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_fp8 import compat
+from jax_fp8.primitives.device import ACCELERATORS, Device
 
 
 class Op(ABC):
@@ -48,7 +49,7 @@ class Op(ABC):
 class Target(NamedTuple):
     """Where a primitive is being lowered to."""
 
-    platform: str | None
+    device: Device
     context: mlir.LoweringRuleContext
 
 
@@ -68,9 +69,10 @@ def _abstract_eval(*avals: Any, op: Op, tree: Any, **_: Any) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any, **_: Any) -> Any:
+    target = Target(Device.of(platform, context), context)
+
     def body(*leaves: Array) -> list[Array]:
-        results = op.lower(Target(platform, context), *tree.unflatten(leaves))
-        return list(results)
+        return list(op.lower(target, *tree.unflatten(leaves)))
 
     # The abstract evaluation has settled what varies across a shard_map; a device need not know.
     unvarying = context.replace(avals_in=[compat.varying_as(each, ()) for each in context.avals_in])
@@ -108,7 +110,7 @@ def _define(name: str) -> Primitive:
     primitive.def_impl(_run_eagerly)
     primitive.def_abstract_eval(_abstract_eval)
     mlir.register_lowering(primitive, functools.partial(_lower, None))
-    for platform in ("cpu", "cuda"):
+    for platform in ("cpu", *ACCELERATORS):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp

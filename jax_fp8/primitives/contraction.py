@@ -33,13 +33,17 @@ def as_group_sizes(sizes: Any) -> Array:
 
 @dataclass(frozen=True)
 class Contraction:
-    """As `lax.dot_general`'s parameters. If `grouped`, the rhs's axis 0 runs over the groups."""
+    """As `lax.dot_general`'s parameters. If `grouped`, the rhs's axis 0 runs over the groups.
+
+    If `promoted`, FP8 tensor cores move their sums to f32 even under the default precision.
+    """
 
     contracting: AxisPair
     batch: AxisPair = ((), ())
     precision: Any = None
     out_sharding: Any = None
     grouped: bool = False
+    promoted: bool = False
 
     @classmethod
     def of_equation(cls, eqn: Any) -> "Contraction | None":

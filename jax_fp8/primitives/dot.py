@@ -14,7 +14,7 @@ from jax.interpreters import ad
 from jax_fp8 import compat
 from jax_fp8.blocks import inverse, other_axes, permuted
 from jax_fp8.epilogue import Epilogue
-from jax_fp8.formats import F32
+from jax_fp8.formats import BF16, F32
 from jax_fp8.operand import Operand
 from jax_fp8.precision import needs_fp8_operands, obstacle
 from jax_fp8.primitives.base import Op, Target
@@ -130,7 +130,11 @@ class Dot(Op, name="fp8_dot"):
         linear, other = args[side], args[1 - side]
         aval = linear.data.aval.to_ct_aval()
         op = self.replace(
-            dtype=aval.dtype, specs=(self.gradient, self.specs[1 - side]), mapped=((), ())
+            # A gradient sums many small terms of mixed sizes, which short sums would lose.
+            contraction=self.contraction.replace(promoted=True),
+            dtype=aval.dtype,
+            specs=(self.gradient, self.specs[1 - side]),
+            mapped=((), ()),
         )
         if self.contraction.grouped:
             result = op._transpose_grouped(side, cotangents[0], aval, other, args[2])
@@ -176,12 +180,14 @@ class Dot(Op, name="fp8_dot"):
                 Operand.of(cotangent), other, group_sizes
             )[0]
         # Here the groups cut the contracted axis, a form that has no kernel.
-        lhs = dequantize(other.replace(dtype=F32))
+        in_bf16 = other.scale is None and other.data.dtype == cotangent.dtype == aval.dtype == BF16
+        dtype = BF16 if in_bf16 else F32
+        lhs = dequantize(other.replace(dtype=dtype))
         pull_back = jax.linear_transpose(
-            lambda rhs: forward.plain(lhs, rhs, group_sizes, F32),
-            compat.struct_of(aval.update(dtype=F32)),
+            lambda rhs: forward.plain(lhs, rhs, group_sizes, dtype),
+            compat.struct_of(aval.update(dtype=dtype)),
         )
-        return pull_back(cotangent.astype(F32))[0].astype(aval.dtype)
+        return pull_back(cotangent.astype(dtype))[0].astype(aval.dtype)
 
 
 def mark_saveable(x: Array) -> Array:

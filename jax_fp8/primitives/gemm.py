@@ -15,11 +15,14 @@ from jax_fp8.blocks import broadcast_block, inverse, permuted
 from jax_fp8.epilogue import Epilogue, Result, magnitude_bits
 from jax_fp8.formats import BF16, F32, is_fp8
 from jax_fp8.operand import Operand
-from jax_fp8.precision import needs_fp8_operands, precision_name
+from jax_fp8.precision import allows_quantizing, needs_fp8_operands, precision_name
+from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.batching import is_batched, to_front
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
+from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
 from jax_fp8.primitives.partitioning import Axes, Labels, Shard, operand_axes
+from jax_fp8.primitives.xla_product import XlaProduct
 
 Sides = tuple[Array, ...]
 
@@ -79,12 +82,34 @@ class Gemm(KernelOp, name="fp8_gemm"):
                     product = product * contraction.outer_scale(side, operands)
         return self.epilogue.evaluate(product, sides)
 
+    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+        if not device.is_accelerator:
+            return self.reference(device.platform, *args)
+        *operands, group_sizes, sides = args
+        contraction = self.contraction.replace(out_sharding=None)
+        if precision_name(contraction.precision) == "BF16_BF16_F32":
+            operands = [_rounded_to_bf16(each) for each in operands]
+            contraction = contraction.replace(precision=lax.Precision.DEFAULT, promoted=True)
+        if allows_quantizing(contraction.precision) and not any(0 in x.shape for x in operands):
+            in_bf16 = self.epilogue.bf16_values > 0
+            product = XlaProduct(device, contraction, operands, group_sizes, in_bf16).value()
+            if product is not None:
+                return self.epilogue.evaluate(product, sides)
+        operands = [kept_casts.for_dot(each) for each in operands]
+        return self.reference(device.platform, *operands, group_sizes, sides)
+
+    def _precision_attribute(self, operands: Sequence[Operand]) -> str | None:
+        name = precision_name(self.contraction.precision)
+        if name == "DEFAULT" and self.contraction.promoted and all(x.is_fp8 for x in operands):
+            return "ANY_F8_ANY_F8_F32"
+        return name
+
     def call(self, *args: Any) -> Call:
         *given, group_sizes, sides = args
         contraction = _in_memory_order(self.contraction, given)
         operands = [_readable(contraction, side, given[side]) for side in (LHS, RHS)]
         roles: list[tuple[str, Any]] = [("group_sizes", group_sizes)]
-        attributes: dict[str, Any] = {"precision": precision_name(contraction.precision)}
+        attributes: dict[str, Any] = {"precision": self._precision_attribute(operands)}
         # The target orders its result by the operands' stored axes.
         order = list(range(len(contraction.batch[LHS])))
         for side, (name, operand) in enumerate(zip(("lhs", "rhs"), operands, strict=True)):
@@ -154,10 +179,10 @@ class Gemm(KernelOp, name="fp8_gemm"):
         epilogue = dataclasses.replace(self.epilogue, results=wide)
         local = Gemm(self.contraction.replace(out_sharding=None), epilogue)
         if inner:
-            (partial,) = local.bare().on_device(shard.platform, lhs, rhs, group_sizes, ())
+            (partial,) = local.bare().on_device(shard.device, lhs, rhs, group_sizes, ())
             outputs: Sequence[Array] = epilogue.evaluate(lax.psum(partial, inner), sides)
         else:
-            outputs = local.on_device(shard.platform, lhs, rhs, group_sizes, sides)
+            outputs = local.on_device(shard.device, lhs, rhs, group_sizes, sides)
         return [
             lax.bitcast_convert_type(lax.pmax(magnitude_bits(x), outer), F32).astype(r.dtype)
             if r.absmax

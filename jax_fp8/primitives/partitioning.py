@@ -1,5 +1,6 @@
 """Runs an op on each device's shard. A bare FFI call would gather its operands instead."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +19,7 @@ from jax_fp8 import compat
 from jax_fp8.blocks import Block, replaced
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.base import Target
+from jax_fp8.primitives.device import Device
 
 if TYPE_CHECKING:
     from jax_fp8.primitives.kernel import KernelOp
@@ -59,7 +61,7 @@ def operand_axes(operand: Operand, logical_labels: Sequence[str | None]) -> Oper
 class Shard:
     """How each label is split over a mesh."""
 
-    platform: str | None
+    device: Device
     mesh: Any
     labels: Labels
     split: dict[str | None, MeshAxes]
@@ -120,7 +122,7 @@ class Shard:
 
 
 def _choose_split(
-    platform: str | None, mesh: Any, labels: Labels, specs: Sequence[Sequence[Any]]
+    device: Device, mesh: Any, labels: Labels, specs: Sequence[Sequence[Any]]
 ) -> Shard:
     """Follows the results' `specs`, then the arguments', giving each mesh axis to one label."""
     split: dict[str | None, MeshAxes] = {}
@@ -134,7 +136,7 @@ def _choose_split(
             )
             if free and labels.sizes[label] % math.prod(mesh.shape[axis] for axis in free) == 0:
                 split[label] = free
-    return Shard(platform, mesh, labels, split)
+    return Shard(device, mesh, labels, split)
 
 
 def _per_device(op: "KernelOp", shard: Shard, *args: Any) -> list[Array]:
@@ -148,7 +150,7 @@ def _per_device(op: "KernelOp", shard: Shard, *args: Any) -> list[Array]:
 def _with_shard_map(op: "KernelOp", target: Target, mesh: Any, args: Any) -> list[Array]:
     labels, results = op.labels(*args), target.context.avals_out
     specs = [compat.partitions(aval) for aval in (*results, *target.context.avals_in)]
-    shard = _choose_split(target.platform, mesh, labels, specs)
+    shard = _choose_split(target.device, mesh, labels, specs)
     in_specs = jax.tree.map(shard.spec, labels.args)
     outputs = jax.shard_map(
         functools.partial(_per_device, op, shard),
@@ -176,13 +178,13 @@ def _sharding_rule(labels: Labels) -> SdyShardingRule:
     return SdyShardingRule(tuple(mappings[:count]), tuple(mappings[count:]))
 
 
-def _with_custom_partitioning(op: "KernelOp", platform: str | None, *args: Any) -> list[Array]:
+def _with_custom_partitioning(op: "KernelOp", device: Device, *args: Any) -> list[Array]:
     labels = op.labels(*args)
     leaves, tree = jax.tree.flatten(args)
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         specs = [getattr(each.sharding, "spec", ()) for each in (*results, *operands)]
-        shard = _choose_split(platform, mesh, labels, specs)
+        shard = _choose_split(device, mesh, labels, specs)
 
         def body(*leaves: Array) -> list[Array]:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -195,7 +197,7 @@ def _with_custom_partitioning(op: "KernelOp", platform: str | None, *args: Any) 
         return mesh, body, list(map(place, labels.results)), placed
 
     def unsplit(*leaves: Array) -> list[Array]:
-        return list(op.on_device(platform, *jax.tree.unflatten(tree, leaves)))
+        return list(op.on_device(device, *jax.tree.unflatten(tree, leaves)))
 
     whole = custom_partitioning(unsplit)
     whole.def_partition(partition, sharding_rule=_sharding_rule(labels))
@@ -205,24 +207,25 @@ def _with_custom_partitioning(op: "KernelOp", platform: str | None, *args: Any) 
 
 
 def lower(op: "KernelOp", target: Target, args: Any) -> Sequence[Array]:
-    platform, context = target
-    devices = context.module_context.axis_context
-    if isinstance(devices, mlir.SPMDAxisContext):
-        alone = set(devices.manual_axes) == set(devices.mesh.axis_names)
+    device, context = target
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        alone = set(axes.manual_axes) == set(axes.mesh.axis_names)
     else:
-        alone = devices.num_devices == 1
+        alone = axes.num_devices == 1
     mesh = context.avals_out[0].sharding.mesh
     kinds = set(mesh.axis_types)
     if alone and AxisType.Explicit not in kinds:
-        return op.on_device(platform, *args)
+        return op.on_device(device, *args)
     if kinds == {AxisType.Explicit}:
         return _with_shard_map(op, target, mesh, args)
 
     exporting = context.module_context.lowering_parameters.for_export
-    if exporting or isinstance(devices, mlir.SPMDAxisContext) or not op.kernel(platform, *args):
-        run: Callable[..., Any] = lambda *args: list(op.reference(platform, *args))  # noqa: E731
+    if exporting or isinstance(axes, mlir.SPMDAxisContext) or not op.kernel(device.platform, *args):
+        sharded = dataclasses.replace(device, takes_layouts=False)
+        run: Callable[..., Any] = lambda *args: list(op.default(sharded, *args))  # noqa: E731
     else:
-        run = functools.partial(_with_custom_partitioning, op, platform)
+        run = functools.partial(_with_custom_partitioning, op, device)
     if AxisType.Explicit in kinds:
         shardings = [aval.sharding for aval in context.avals_out]
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)

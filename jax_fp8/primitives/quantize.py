@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jax_fp8 import ffi
-from jax_fp8.blocks import Block, Shape, grid_shape, inverse, permuted
+from jax_fp8.blocks import Block, Blocks, Shape, grid_shape, inverse, permuted
 from jax_fp8.epilogue import magnitude_bits
 from jax_fp8.formats import BF16, E8M0, F16, F32, largest
 from jax_fp8.operand import Operand
+from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.batching import batched_operand
+from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
 from jax_fp8.primitives.partitioning import Axes, Labels, Shard, operand_axes
 from jax_fp8.primitives.reduce import Reduce, grid_aval, reduce_blocks
@@ -57,9 +60,10 @@ def reciprocal(x: Array) -> Array:
 def _times(x: Array, factor: Array) -> Array:
     """x * factor, with a subnormal x not flushed to zero as XLA would."""
     bits = magnitude_bits(x)
-    lifted = jnp.copysign(bits.astype(F32), x) * 2.0**-100
-    tiny = lax.optimization_barrier(lifted * factor) * 2.0**-49
-    return jnp.where(bits < 1 << 23, tiny, x * factor)
+    tiny = bits < 1 << 23
+    # The 2^-149 is shared between the two. If the factor then underflows, the code is zero anyway.
+    lifted = jnp.where(tiny, jnp.copysign(bits.astype(F32), x) * 2.0**-23, x)
+    return lifted * jnp.where(tiny, factor * 2.0**-126, factor)
 
 
 def _merged(shape: Shape, block: Block, axes: Sequence[int]) -> tuple[int, int | None] | None:
@@ -158,21 +162,45 @@ class Quantize(KernelOp, name="fp8_quantize"):
 
     def reference(self, platform: str | None, *args: Any) -> list[Array]:
         (x,) = args
-        wide, computed = x.taken().data.astype(F32), []
-        if x.scale is None:
-            absmax = reduce_blocks("absmax", wide, x.block)
-            computed = [scale_from_absmax(absmax, self.dtype, self.scale_dtype)]
-            x = x.replace(scale=computed[0])
-        factor = lax.optimization_barrier(x.stored_scales.map(reciprocal).broadcastable())
-        scaled = _times(wide, factor)
-        limit = largest(self.dtype)
+        wide, scales = x.taken().data.astype(F32), self._scales(x)
+        factors = scales.map(reciprocal).map(lax.optimization_barrier)
+        scaled = _times(wide, factors.broadcastable())
         valid = ~jnp.isnan(scaled) if self.clips else jnp.isfinite(wide) & ~jnp.isnan(scaled)
-        codes = lax.bitcast_convert_type(
-            jnp.clip(scaled, -limit, limit).astype(self.dtype), jnp.uint8
-        )
+        codes = lax.bitcast_convert_type(self._saturated(scaled), jnp.uint8)
         nan_code = np.array(np.nan, self.dtype).view(np.uint8)
-        data = lax.bitcast_convert_type(jnp.where(valid, codes, nan_code), self.dtype)
-        return [lax.transpose(each, x.stored_axes(self.order)) for each in (data, *computed)]
+        return self._results(x, jnp.where(valid, codes, nan_code), scales)
+
+    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+        """A GPU keeps subnormals and NaN by itself, so there one chain of plain steps does it."""
+        if not device.is_gpu:
+            return self.reference(device.platform, *args)
+        (x,) = args
+        wide, scales = kept_casts.as_f32(x.taken().data), self._scales(x)
+        if x.scale is not None and not self.clips:
+            # A computed scale is NaN in such a block already.
+            wide = jnp.where(jnp.isfinite(wide), wide, jnp.nan)
+        scaled = wide * scales.map(lambda scale: 1 / scale.astype(F32)).broadcastable()
+        codes = kept_casts.opaque_bits(self._saturated(scaled))
+        if device.takes_layouts:
+            # If the codes are transposed later, XLA would rather transpose an f32 copy of x.
+            codes = with_layout_constraint(codes, Layout(major_to_minor=tuple(range(x.ndim))))
+        return self._results(x, codes, scales)
+
+    def _scales(self, x: Operand) -> Blocks:
+        """As they were given, or else computed."""
+        if x.stored_scales is not None:
+            return x.stored_scales
+        absmax = reduce_blocks("absmax", x.taken().data, x.block)
+        values = scale_from_absmax(absmax, self.dtype, self.scale_dtype)
+        return Blocks(values, x.block, x.stored_shape)
+
+    def _saturated(self, scaled: Array) -> Array:
+        return jnp.clip(scaled, -largest(self.dtype), largest(self.dtype)).astype(self.dtype)
+
+    def _results(self, x: Operand, codes: Array, scales: Blocks) -> list[Array]:
+        order = x.stored_axes(self.order)
+        data = lax.bitcast_convert_type(lax.transpose(codes, order), self.dtype)
+        return [data] if x.scale is not None else [data, lax.transpose(scales.values, order)]
 
     def call(self, *args: Any) -> Call:
         (x,) = args
@@ -188,14 +216,14 @@ class Quantize(KernelOp, name="fp8_quantize"):
         (x,) = args
         axes = Axes(tuple(f"i{axis}" for axis in x.order), x.block)
         if x.scale is not None or not any(shard.cuts(*step) for step in axes.steps()):
-            return self.on_device(shard.platform, x)
+            return self.on_device(shard.device, x)
         data, reduce = x.taken().data, Reduce("absmax", shard.fine_block(axes))
-        run = reduce.reference if data.dtype == F32 else reduce.on_device
+        run = reduce.default if data.dtype == F32 else reduce.on_device
         absmax = shard.merge(
-            run(shard.platform, data)[0], axes, lambda *args: reduce_blocks("absmax", *args)
+            run(shard.device, data)[0], axes, lambda *args: reduce_blocks("absmax", *args)
         )
         scale = scale_from_absmax(absmax, self.dtype, self.scale_dtype)
-        (data,) = self.on_device(shard.platform, shard.localize(x.replace(scale=scale), axes))
+        (data,) = self.on_device(shard.device, shard.localize(x.replace(scale=scale), axes))
         return [data, lax.transpose(scale, x.stored_axes(self.order))]
 
     def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
@@ -228,6 +256,12 @@ class Dequantize(KernelOp, name="fp8_dequantize"):
     def reference(self, platform: str | None, *args: Any) -> list[Array]:
         return [args[0].widened().astype(args[0].dtype)]
 
+    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+        (x,) = args
+        return self.reference(
+            device.platform, kept_casts.for_loop(x) if device.is_accelerator else x
+        )
+
     def call(self, *args: Any) -> Call:
         return _conversion(args[0], inverse(args[0].order), [args[0].dtype], {})
 
@@ -235,7 +269,7 @@ class Dequantize(KernelOp, name="fp8_dequantize"):
         return _labels(args[0], [(range(args[0].ndim), None)])
 
     def on_shard(self, shard: Shard, *args: Any) -> Sequence[Array]:
-        return self.on_device(shard.platform, *args)
+        return self.on_device(shard.device, *args)
 
     def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
         return self.bind(batched_operand(args[0], axes[0], mapped.size)), 0

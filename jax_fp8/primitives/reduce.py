@@ -13,7 +13,9 @@ from jax import Array, lax
 from jax_fp8 import compat, ffi
 from jax_fp8.blocks import Block, grid_shape, inserted
 from jax_fp8.epilogue import magnitude_bits
-from jax_fp8.formats import F32
+from jax_fp8.formats import BF16, F32
+from jax_fp8.primitives import kept_casts
+from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
 from jax_fp8.primitives.partitioning import Axes, Labels, Shard
 
@@ -40,6 +42,10 @@ def _flip_negatives(bits: Array) -> Array:
 
 def reduce_blocks(kind: str, x: Array, block: Block) -> Array:
     """In plain JAX, for floats up to f32. Extremes go through integers, to keep NaN and -0."""
+    if kind == "absmax" and x.dtype == BF16:
+        # Without widening, which XLA's GPU compiler may do in memory.
+        magnitudes = lax.bitcast_convert_type(x, jnp.int16) & 0x7FFF
+        return lax.bitcast_convert_type(_over_blocks(jnp.max, magnitudes, block, 0), BF16)
     wide = x.astype(F32)
     if kind == "sum":
         return _over_blocks(jnp.sum, wide, block, 0)
@@ -82,6 +88,10 @@ class Reduce(KernelOp, name="fp8_reduce"):
     def reference(self, platform: str | None, *args: Any) -> list[Array]:
         return [reduce_blocks(kind, args[0], self.block) for kind in self.kinds]
 
+    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+        (x,) = args
+        return self.reference(device.platform, kept_casts.opaque(x) if device.is_accelerator else x)
+
     def call(self, *args: Any) -> Call:
         results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.result_avals(*args)]
         return Call(
@@ -96,7 +106,7 @@ class Reduce(KernelOp, name="fp8_reduce"):
 
     def on_shard(self, shard: Shard, *args: Any) -> list[Array]:
         axes = shard.labels.results[0]
-        partials = Reduce(self.kind, shard.fine_block(axes)).on_device(shard.platform, *args)
+        partials = Reduce(self.kind, shard.fine_block(axes)).on_device(shard.device, *args)
         return [
             shard.merge(partial, axes, functools.partial(reduce_blocks, kind))
             for partial, kind in zip(partials, self.kinds, strict=True)

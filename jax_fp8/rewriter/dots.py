@@ -113,6 +113,10 @@ def _is_input(slot: Slot) -> bool:
     return slot.producer is None and not slot.emitted
 
 
+def _is_backward(name: str) -> bool:
+    return "transpose(" in name and "rematted_computation" not in name
+
+
 def _autocast(
     settings: Settings, node: Node, op: Dot, slots: Sequence[Slot], shapes: Any
 ) -> tuple[Dot, str]:
@@ -135,7 +139,7 @@ def _autocast(
         )
     elif math.prod((*shapes[LHS], *columns)) < AUTOCAST_THRESHOLD:
         return op, _TOO_SMALL
-    if "transpose(" in name and "rematted_computation" not in name:
+    if _is_backward(name):
         specs = (recipe.gradient, recipe.gradient)
     elif _is_input(slots[LHS]) and not _is_input(slots[RHS]):
         specs = (recipe.weight, recipe.activation)
@@ -179,6 +183,8 @@ def _place(
         x or sources.wide_operand_of(slot) for (x, _), slot in zip(found, slots, strict=True)
     ]
     op, reason = op.settled(operands), _NO_FP8
+    if _is_backward(full_name(settings, node)):
+        op = op.replace(contraction=op.contraction.replace(promoted=True))
     if op.specs == (None, None) and not all(x.is_fp8 for x in operands):
         op, reason = _autocast(settings, node, op, slots, tuple(x.shape for x in operands))
     dtypes = [

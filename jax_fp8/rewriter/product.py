@@ -68,6 +68,7 @@ class Product:
 
     def _hold(self, slot: Slot, value: str) -> None:
         self.values[slot], slot.product = value, self
+        self.program.note_dtype(slot.dtype)
 
     @property
     def _seen_shape(self) -> Shape:

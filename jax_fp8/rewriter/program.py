@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_fp8 import ffi
 from jax_fp8.epilogue import PRODUCT, Epilogue, Result, Step
-from jax_fp8.formats import BOOL, FLOATS, is_fp8, is_one_of, short_name
+from jax_fp8.formats import BF16, BOOL, F16, F32, FLOATS, is_fp8, is_one_of, short_name
 from jax_fp8.rewriter.graph import Node
 
 
@@ -20,9 +20,20 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     constants: list[bytes] = field(default_factory=list)
     sides: dict[Hashable, Array] = field(default_factory=dict)
+    bf16_values: int = 0  # As the epilogue's.
+    has_left_bf16: bool = False
 
     def copy(self) -> "Program":
-        return Program(list(self.steps), list(self.constants), dict(self.sides))
+        return replace(
+            self, steps=list(self.steps), constants=list(self.constants), sides=dict(self.sides)
+        )
+
+    def note_dtype(self, dtype: np.dtype) -> None:
+        """The dtype in which the newest value was written."""
+        self.has_left_bf16 |= dtype in (F16, F32)
+        is_cast_of_bf16 = is_fp8(dtype) and self.bf16_values == len(self.steps) > 0
+        if (dtype == BF16 or is_cast_of_bf16) and not self.has_left_bf16:
+            self.bf16_values = 1 + len(self.steps)
 
     def step(self, op: str, *inputs: str) -> str:
         self.steps.append((op, *inputs))
@@ -46,7 +57,8 @@ class Program:
         )
 
     def finish(self, results: Sequence[Result]) -> Epilogue:
-        return Epilogue(tuple(results), tuple(self.steps), b"".join(self.constants))
+        constants = b"".join(self.constants)
+        return Epilogue(tuple(results), tuple(self.steps), constants, self.bf16_values)
 
     def factors(self, value: str) -> list[tuple[Any, bool]] | None:
         """If `value` is just the product scaled: each factor, and whether it divides."""

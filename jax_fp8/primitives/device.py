@@ -1,0 +1,76 @@
+"""What a lowering knows of the device that will run it."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+from jax.sharding import Mesh
+
+GPUS = ("cuda", "rocm")
+ACCELERATORS = (*GPUS, "tpu")
+
+# NVIDIA's compute capabilities, times ten.
+ADA, HOPPER, BLACKWELL = 89, 90, 100
+
+_TRITON_OFF = re.compile(r"--xla_gpu_enable_triton_gemm=(false|0)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Device:
+    """Without a `capability` the lowering must suit every device of the platform."""
+
+    platform: str | None
+    capability: int | None = None
+    # XLA cannot compile `lax.scaled_dot` in a program for several devices, or without Triton.
+    takes_scaled_dot: bool = False
+    # `jax.export` refuses a layout constraint, and XLA gathers a sharded array to meet one.
+    takes_layouts: bool = False
+
+    @classmethod
+    def of(cls, platform: str | None, context: mlir.LoweringRuleContext) -> "Device":
+        module = context.module_context
+        if module.lowering_parameters.for_export:
+            return cls(platform)
+        if platform != "cuda":
+            return cls(platform, takes_layouts=True)
+        axes = module.axis_context
+        devices: Any
+        if isinstance(axes, mlir.SPMDAxisContext):
+            count = axes.mesh.size
+            devices = axes.mesh.devices.flat if isinstance(axes.mesh, Mesh) else None
+        else:
+            count, devices = axes.num_devices, axes.device_assignment
+        if devices is None:
+            devices = jax.local_devices()
+        # A CPU has none, and a program can be lowered for CUDA there.
+        major, _, minor = getattr(devices[0], "compute_capability", "").partition(".")
+        if not major.isdigit():
+            return cls(platform, takes_layouts=True)
+        return cls.nvidia(10 * int(major) + int(minor), count)
+
+    @classmethod
+    def nvidia(cls, capability: int, count: int = 1) -> "Device":
+        """One of the `count` GPUs that a program runs on."""
+        has_triton = not _TRITON_OFF.search(os.environ.get("XLA_FLAGS", ""))
+        return cls(
+            "cuda", capability, takes_scaled_dot=count == 1 and has_triton, takes_layouts=True
+        )
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.platform in ACCELERATORS
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform in GPUS
+
+    def at_least(self, capability: int) -> bool:
+        """Whether it is known to be an NVIDIA GPU of this generation or a later one."""
+        return self.capability is not None and self.capability >= capability
+
+    def before(self, capability: int) -> bool:
+        """Whether it is known to be an NVIDIA GPU of an earlier generation."""
+        return self.capability is not None and self.capability < capability

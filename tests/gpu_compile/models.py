@@ -1,0 +1,96 @@
+"""What XLA's GPU compiler makes of whole steps."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_fp8 as fp8
+from examples import llama_model
+from tests.gpu_compile.compiler import (
+    GPUS,
+    MIB,
+    SLOT,
+    Compiled,
+    compile_for,
+    devices,
+    quantized,
+    wide,
+)
+from tests.support import BF16, F32
+
+TOKENS, WIDTH, HIDDEN = 8192, 4096, 14336
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("triton", [True, False])
+def test_a_rewritten_flax_model_is_no_worse(gpu, triton):
+    dense = functools.partial(nn.Dense, dtype=BF16, dot_general_cls=nn.fp8_ops.Fp8DotGeneral)
+    model, x = nn.Sequential([dense(HIDDEN), nn.gelu, dense(WIDTH)]), wide(TOKENS, WIDTH)
+    params = jax.eval_shape(model.init, jax.random.key(0), x)
+    stock, ours = (
+        compile_for(gpu, apply, params, x, triton=triton)
+        for apply in (model.apply, fp8.rewrite(model.apply, strict=True))
+    )
+    assert len(ours.products) == 2 and ours.types == {"bf16" if gpu == "A100" else "fp8"}
+    assert ours.temporary <= stock.temporary + 8 * SLOT  # Scales and their reciprocals.
+    if gpu != "A100" and not triton:
+        assert '"BIAS_GELU"' in ours.products[0].line and '"BIAS"' in ours.products[1].line
+
+
+def loss(w, x):
+    return jnp.tanh(x @ w).astype(F32).sum()
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
+def test_a_training_step(gpu, recipe):
+    w, x = wide(WIDTH, WIDTH), wide(TOKENS, WIDTH)
+    compiled = compile_for(gpu, jax.grad(fp8.autocast(loss, recipe), (0, 1)), w, x)
+    in_fp8 = gpu != "A100" if recipe == "rowwise" else (gpu, recipe) == ("B200", "mxfp8")
+    assert len(compiled.products) == 3 and compiled.types == {"fp8" if in_fp8 else "bf16"}
+    if recipe == "rowwise":
+        assert [each.sums_fast for each in compiled.products].count(True) == in_fp8
+    assert max(compiled.written("f32")) < w.size
+    # The layer's result, and bf16 copies of one product's operands.
+    assert compiled.temporary <= 3 * 2 * x.size + 8 * MIB
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
+def test_a_step_on_two_gpus_gathers_nothing(recipe):
+    mesh = jax.sharding.Mesh(devices("B200", 2), ("data",))
+    w = wide(WIDTH, WIDTH).update(sharding=jax.NamedSharding(mesh, jax.P()))
+    x = wide(TOKENS, WIDTH).update(sharding=jax.NamedSharding(mesh, jax.P("data")))
+    step = jax.jit(jax.grad(fp8.autocast(loss, recipe), (0, 1)))
+    compiled = Compiled(step.lower(w, x).compile())
+    assert compiled.types == {"fp8" if recipe == "rowwise" else "bf16"}
+    assert "all-gather" not in compiled.text and "all-to-all" not in compiled.text
+
+
+def llama_params(block):
+    """Two layers of Llama 3 8B, with its embedding."""
+    linears = {"self_attn.q": WIDTH, "self_attn.k": 1024, "self_attn.v": 1024, "self_attn.o": WIDTH}
+    linears |= {"mlp.gate": HIDDEN, "mlp.up": HIDDEN, "mlp.down": WIDTH}
+    params = {"model.embed_tokens.weight": wide(128256, WIDTH), "model.norm.weight": wide(WIDTH)}
+    for layer in ("model.layers.0", "model.layers.1"):
+        for name, rows in linears.items():
+            shape = rows, HIDDEN if name == "mlp.down" else WIDTH
+            params[f"{layer}.{name}_proj.weight"] = quantized(shape, block)
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            params[f"{layer}.{name}.weight"] = wide(WIDTH)
+    return params
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("block", [(1, None), (128, 128)], ids=["rows", "blocks"])
+def test_llamas_decoding_step_widens_no_weight(gpu, block):
+    config = llama_model.Config(2, 8, 128, 1e-5, (1.0,) * 64, "model.embed_tokens")
+    step = fp8.rewrite(functools.partial(llama_model.forward, config), strict=True)
+    cache = jax.eval_shape(lambda: llama_model.empty_cache(config, 256, BF16))
+    tokens, start = wide(1, dtype="int32"), wide(dtype="int32")
+    compiled = compile_for(gpu, step, llama_params(block), tokens, start, cache)
+    smallest_weight = 1024 * WIDTH
+    assert max(compiled.written("bf16") + compiled.written("f32")) < smallest_weight
+    assert compiled.temporary < 2 * smallest_weight
