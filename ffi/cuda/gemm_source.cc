@@ -32,6 +32,7 @@ void write_operand(Source& out, const char* name, const char* field, const GemmO
   out.type("kScaleType", scaled ? operand.scale.dtype : DType::kF32);
   out.flag("kScalesPartialSums", scaled && scale_run(operand) != 0);
   out.flag("kScalesWholeSum", scaled && scale_run(operand) == 0);
+  out.offset("kScaleRows", operand.scale.rows.run());  // That share a scale; 0 if all do.
   out.offset("kRowStride", operand.row_stride);
   out.offset("kKStride", operand.k_stride);
   out.offset("kStackSize", operand.stack_size);
@@ -72,11 +73,11 @@ void write_epilogue(Source& out, const GemmProblem& problem) {
 }
 
 void write_results(Source& out, const GemmProblem& problem) {
-  bool in_fours = problem.n % 4 == 0;
+  int64_t run = std::gcd(problem.n, 8);
   out.line("template <int> struct Result;");
   for (size_t i = 0; i < problem.results.size(); ++i) {
     const MappedArray& result = problem.results[i];
-    in_fours &= common_stride(result.batch) % 4 == 0 && common_stride(result.rows) % 4 == 0;
+    run = std::gcd(run, std::gcd(common_stride(result.batch), common_stride(result.rows)));
     out.line("template <> struct Result<", i, "> {");
     out.type("kType", result.dtype);
     out.flag("kAbsMax", problem.epilogue.results[i].absmax);
@@ -84,7 +85,7 @@ void write_results(Source& out, const GemmProblem& problem) {
              element_offset(result), "; }");
     out.line("};");
   }
-  out.flag("kVectorStores", in_fours);
+  out.integer("kResultRun", run);  // So many neighbouring columns can be one aligned store.
 }
 
 }  // namespace

@@ -78,9 +78,17 @@ Decision plan_mma(const GemmProblem& problem, const Hardware& hardware) {
   if (tiling.count == 0) return Plan{"mma empty", "", absmax_results(problem)};
 
   const bool contiguous = lhs.k_contiguous() && rhs.k_contiguous();
-  const int span = choose_span(problem, heavy || (!contiguous && shape.fragments_m > 2) ? 8 : 16);
+  // Streaming a weight needs the warps more than it needs the registers.
+  const bool streams =
+      typical_rows(problem) <= kFewRows && !heavy && is_fp8(rhs.dtype) && contiguous;
+  // In a partial tile each row has an address of its own, and past K each load has a test.
+  const bool irregular = problem.grouped || problem.m % tiling.tile_m != 0 || problem.k % 64 != 0;
+  const bool short_of_registers =
+      heavy || (shape.fragments_m > 2 && (!contiguous || (streams && irregular)));
+  const int span = choose_span(problem, short_of_registers ? 8 : 16);
+  // A prefetch doubles the loads in flight, and the registers that they take.
   const int fragments = shape.fragments_m * shape.fragments_n;
-  const int depth = fragments == 1 ? 4 : fragments <= 4 ? 2 : 1;
+  const int depth = std::max(1, (fragments == 1 ? 4 : fragments <= 4 ? 2 : 1) / (streams ? 2 : 1));
   const int warps = shape.warps_m * shape.warps_n;
   // The split comes from the shape and the hardware alone, which fixes the order of the sum.
   int split = 1;
@@ -110,8 +118,7 @@ Decision plan_mma(const GemmProblem& problem, const Hardware& hardware) {
   out.integer("kDepth", depth);
   out.integer("kTerms", terms);
   out.integer("kPitch", pitch);
-  // Streaming weights needs the warps more than it needs the registers.
-  const bool streams = fragments <= 4 && !heavy && plain && contiguous;
+  out.flag("kPrefetches", streams);
   out.integer("kResidentBlocks", streams ? kWarpsToFill / (warps * split) : 1);
   out.include("mma.cuh");
   return Plan{
@@ -120,8 +127,6 @@ Decision plan_mma(const GemmProblem& problem, const Hardware& hardware) {
       .zeroed = absmax_results(problem),
       .launches = {{"jax_fp8_mma", tiling.count, 32 * warps * split,
                     4 * split * tiling.tile_m * pitch}},
-      // With many rows, widening once and calling cuBLAS beats operands that are not staged.
-      .expected_to_win = typical_rows(problem) <= kFewRows,
   };
 }
 

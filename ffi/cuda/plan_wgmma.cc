@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kBlockRows = 128, kStep = 128, kThreads = 384;
 constexpr int kSharedBytes = 227 * 1024;  // All that Hopper lets a block have.
-// Alignment, the epilogue's staging and the barriers. The kernel asserts that this is enough.
-constexpr int kReservedBytes = 22 * 1024;
+// Alignment, the epilogue's staging and scales, and the barriers. The kernel asserts it is enough.
+constexpr int kReservedBytes = 23 * 1024;
 // What a tile costs beyond its width, in columns: reading the left operand, and the epilogue.
 constexpr int kTileOverhead = 48;
 
@@ -89,16 +89,6 @@ void write_instruction(Source& out, const GemmProblem& problem, int width) {
   out.line("#define WGMMA_SUMS(sums) ", operands);
 }
 
-// cuBLASLt takes scalar scales and a short epilogue, and is as fast as we can hope to be.
-bool xla_reaches_cublas(const GemmProblem& problem) {
-  const auto scalar = [](const MappedArray& scale) {
-    return scale.batch.is_constant() && scale.rows.is_constant() && scale.cols.is_constant();
-  };
-  return !problem.grouped && scalar(problem.lhs.scale) && scalar(problem.rhs.scale) &&
-         problem.epilogue.steps.empty() &&
-         (problem.lhs.dtype == DType::kE4M3FN || problem.rhs.dtype == DType::kE4M3FN);
-}
-
 }  // namespace
 
 Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
@@ -116,16 +106,21 @@ Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
                            layout_of(problem.rhs, problem.n, problem.k, width.tile / cluster)};
   const size_t epilogue_size =
       problem.epilogue.steps.size() + problem.sides.size() + problem.results.size();
+  const bool short_epilogue = epilogue_size <= 5;
+  const int scale_bytes = 4 * (kBlockRows + (width.scale_per_column ? width.tile : 4));
+  const int stage_bytes = (kBlockRows + width.tile) * kStep + scale_bytes;
 
   Source out = gemm_source(problem, tiling);
   out.integer("kCluster", cluster);
   out.integer("kWidth", width.instruction);
-  out.integer("kStages", (kSharedBytes - kReservedBytes) / ((kBlockRows + width.tile) * kStep));
+  out.integer("kStages", (kSharedBytes - kReservedBytes) / stage_bytes);
   out.integer("kSharedBytes", kSharedBytes);
   out.flag("kPromotes", promotes);
   out.flag("kScalePerColumn", width.scale_per_column);
   // Unrolling hides a short epilogue's loads. A long one has work enough, and no registers left.
-  out.integer("kEpilogueUnroll", epilogue_size <= 5 ? 4 : 1);
+  out.integer("kEpilogueUnroll", short_epilogue ? 2 : 1);
+  // Eight bf16 results are one store of 16 bytes.
+  out.integer("kThreadCols", short_epilogue && problem.n % 8 == 0 ? 8 : 4);
   out.offset("kLhsPlaneStride", tensors[0].plane_stride);
   out.offset("kRhsPlaneStride", tensors[1].plane_stride);
   write_instruction(out, problem, width.instruction);
@@ -137,7 +132,6 @@ Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
       .launches = {{"jax_fp8_wgmma", cluster * std::min<int64_t>(tiling.count, clusters), kThreads,
                     kSharedBytes}},
       .tensors = tensors,
-      .expected_to_win = !xla_reaches_cublas(problem),
   };
 }
 

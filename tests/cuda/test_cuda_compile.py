@@ -114,12 +114,14 @@ def test_wgmma(name):
     assert "Used 168 registers" in compile_log("wgmma", WGMMA[name], 90)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", MULTIPROCESSORS)
 @pytest.mark.parametrize("name", EVERYWHERE)
 def test_each_family_on_each_architecture(name, architecture):
     compile_log(*EVERYWHERE[name], architecture)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_HOPPER)
 def test_variants(name):
     compile_log(*ON_HOPPER[name], 90)
@@ -128,3 +130,17 @@ def test_variants(name):
 def test_a_failed_compile_shows_the_log():
     with pytest.raises(RuntimeError, match=r'(?s)for sm_90.*identifier "absent" is undefined'):
         backend.compile("int x = absent;", 90)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        linear(16, 14336, [BF16], [E4M3, BLOCKS]),
+        linear(32, 14336, [E4M3, TILES], [E4M3, BLOCKS]),
+        linear(31, 14336, [BF16], [E4M3, BLOCKS]),
+        experts(64 * 32, [BF16]),
+    ],
+)
+def test_few_rows_leave_room_for_16_warps(case):
+    (registers,) = re.findall(r"Used (\d+) registers", compile_log("mma", case, 90))
+    assert int(registers) <= 2**16 // (16 * 32)

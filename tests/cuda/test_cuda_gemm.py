@@ -32,7 +32,7 @@ EXACT = {
     "no K": ("mma", ("mk", (3, 0), E4M3, TILES), ("nk", (5, 0), E4M3, ROWS), {}),
     "one row": ("mma 8x16 split 8", ("mk", (1, 2320), BF16), ("nk", (40, 2320), E4M3, ROWS), {}),
     "one column": ("mma", ("mk", (50, 96), E4M3, ROWS), ("nk", (1, 96), BF16), {}),
-    "16 rows": ("mma 16x32 split 4", ("mk", (16, 640), BF16), ("nk", (72, 640), E4M3, BLOCKS), {}),
+    "16 rows": ("mma 16x32 split 8", ("mk", (16, 640), BF16), ("nk", (72, 640), E4M3, BLOCKS), {}),
     "K major": ("mma 32x32", ("km", (200, 28), E5M2UZ, (0, 1)), ("kn", (200, 44), E4M3UZ), {}),
     "weight as stored": ("mma 8x32", ("mk", (5, 256), F16), ("kn", (256, 100), E4M3, BLOCKS), {}),
     "many rows": ("mma 64x128", ("mk", (100, 128), BF16), ("nk", (200, 128), E4M3, ROWS), {}),
@@ -126,6 +126,7 @@ def test_an_index_picks_from_a_stack_and_is_clamped(run, kernel, m):
         np.testing.assert_array_equal(result, product(lhs, rhs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "lhs", "rhs"),
     [
@@ -161,6 +162,7 @@ def test_any_number_of_groups(run, groups):
     np.testing.assert_array_equal(result, product(lhs, rhs, sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "dtype", "m"), [*(("mma", each, 16) for each in FP8), ("wgmma", E4M3, 48)]
 )
@@ -174,6 +176,7 @@ def test_every_code_decodes_exactly(run, kernel, dtype, m):
     np.testing.assert_array_equal(result, np.broadcast_to(f64(every_code(dtype)), result.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "precision", "bits"),
     [(F32, "HIGHEST", 24), (F32, "DEFAULT", 11), (F16, "DEFAULT", 24), (F32, "BF16_BF16_F32", 8)],
@@ -193,6 +196,7 @@ def test_splitting_f32_makes_no_nan_of_an_infinity(run):
     np.testing.assert_array_equal(result, product(lhs, rhs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "m"), [("mma", 8), ("wgmma", 40)])
 def test_small_terms_survive_a_large_one(run, kernel, m):
     row = np.array([256] + [0] * 127 + [0.5] * 8064, E4M3)
@@ -211,6 +215,7 @@ def test_random_values_are_within_the_bound_of_f32_sums(run):
     assert (np.abs(result - product(lhs, rhs)) <= bound).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_random_layouts_scales_and_sizes(run, seed):
     rng = np.random.default_rng(seed)

@@ -1,5 +1,5 @@
-// From finished sums to results: the last scales, the epilogue, the stores and absmax. Both
-// families pass their sums through shared memory, so that a thread gets four neighbouring columns.
+// From finished sums to results: the epilogue, the stores and absmax. Both
+// families pass their sums through shared memory, so that a thread gets neighbouring columns.
 #pragma once
 
 #include "gemm_tiles.cuh"
@@ -10,18 +10,23 @@ struct alignas(16) FourSums {
 
 class Output {
  public:
-  // Positions outside the result are computed from the nearest one inside, and then not stored.
-  DEVICE void finish(const Arguments& args, const Tile& tile, int row, int col, FourSums sums) {
-    const int near_row = tile.nearest_row(row);
-    float values[4][kResults];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int near_col = kVectorStores ? tile.nearest_col(col, 4) + i : tile.nearest_col(col + i);
-      const int batch = kGrouped ? lesser(tile.batch, kBatch - 1) : tile.batch;
-      const float product = sums.values[i] * final_scale<Lhs>(args, batch, near_row) *
-                            final_scale<Rhs>(args, batch, near_col);
-      epilogue(args, batch, near_row, near_col, tile.has_product ? product : 0.f, values[i]);
+  // Takes neighbouring products of a row, with all their scales applied. Positions outside the
+  // result are computed from the nearest one inside, and then not stored.
+  template <int kCount>
+  DEVICE void finish(const Arguments& args, const Tile& tile, int row, int col,
+                     const float (&products)[kCount]) {
+    float values[kCount][kResults];
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      epilogue(args, tile.nearest_batch(), tile.nearest_row(row), nearest_col<kCount>(tile, col, i),
+               tile.has_product ? products[i] : 0.f, values[i]);
     }
     if (tile.has_row(row) && tile.has_col(col)) store<0>(args, tile.batch, row, col, values);
+  }
+
+  // Column i of the kCount from `col` on, moved back inside the result.
+  template <int kCount>
+  static DEVICE int nearest_col(const Tile& tile, int col, int i) {
+    return kResultRun % kCount == 0 ? tile.nearest_col(col, kCount) + i : tile.nearest_col(col + i);
   }
 
   // The whole warp calls this once. The host has set each absmax to zero.
@@ -42,13 +47,14 @@ class Output {
   }
 
  private:
-  template <int kIndex>
+  template <int kIndex, int kCount>
   DEVICE void store(const Arguments& args, int batch, int row, int col,
-                    const float (&values)[4][kResults]) {
+                    const float (&values)[kCount][kResults]) {
+    constexpr bool kVectorStores = kResultRun % kCount == 0;
     using R = Result<kIndex>;
     void* result = args.results[kIndex];
-    Codes<R::kType, 4> codes;
-    UNROLL for (int i = 0; i < 4; ++i) {
+    Codes<R::kType, kCount> codes;
+    UNROLL for (int i = 0; i < kCount; ++i) {
       if (!kVectorStores && col + i >= kN) continue;
       const float value = values[i][kIndex];
       if constexpr (R::kAbsMax) {

@@ -15,6 +15,8 @@ struct Tile {
   DEVICE bool has_row(int r) const { return kWholeRows || r < row_end; }
   DEVICE bool has_col(int c) const { return kWholeCols || c < kN; }
 
+  DEVICE int nearest_batch() const { return kGrouped ? lesser(batch, kBatch - 1) : batch; }
+
   // Where a run of `count` rows or columns starts, once it is moved back inside the result.
   DEVICE int nearest_row(int r, int count = 1) const {
     return kWholeRows ? r : kM == 1 ? 0 : lesser(r, row_end - count);

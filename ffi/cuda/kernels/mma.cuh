@@ -64,6 +64,11 @@ class Reader {
 using LhsReader = Reader<Lhs, kLhsAccess, kFragmentsM>;
 using RhsReader = Reader<Rhs, kRhsAccess, 2 * kFragmentsN>;
 
+// A thread's scales for one step: of its two rows in each fragment, and its two columns in each.
+struct StepScales {
+  float rows[kFragmentsM][2], cols[kFragmentsN][2];
+};
+
 // One warp's 8 kFragmentsM x 16 kFragmentsN part of a tile.
 struct WarpProduct {
   int first_row, first_col;
@@ -77,10 +82,26 @@ struct WarpProduct {
     return first_col + RhsReader::warp_row(thread_index() % 32 / 4, 2 * n + i / 2);
   }
 
+  DEVICE StepScales load_scales(const Arguments& args, const Tile& tile, int k) const {
+    // Under a block as wide as the warp's columns, one load and one register serve them all.
+    constexpr bool kOneColScale = Rhs::kScaleRows % (16 * kFragmentsN) == 0;
+    StepScales scales;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      UNROLL for (int m = 0; m < kFragmentsM; ++m) {
+        scales.rows[m][i] = partial_scale<Lhs>(args, tile.batch, tile.nearest_row(row_of(m, i)), k);
+      }
+      UNROLL for (int n = 0; n < kFragmentsN; ++n) {
+        const int col = kOneColScale ? first_col : tile.nearest_col(col_of(n, 2 * i));
+        scales.cols[n][i] = partial_scale<Rhs>(args, tile.batch, col, k);
+      }
+    }
+    return scales;
+  }
+
   // The tensor cores truncate as they add, so each step starts from zero and joins the sums by an
   // f32 FMA. That also applies the block scales.
-  DEVICE void add_step(const Arguments& args, const Tile& tile, int k, const LhsReader::Slice& lhs,
-                       const RhsReader::Slice& rhs) {
+  DEVICE void add_step(const LhsReader::Slice& lhs, const RhsReader::Slice& rhs,
+                       const StepScales& scales) {
     Widened<kTerms, kSpan> left[kFragmentsM], right[2];
     UNROLL for (int m = 0; m < kFragmentsM; ++m) left[m].assign(lhs[m]);
     UNROLL for (int n = 0; n < kFragmentsN; ++n) {
@@ -96,10 +117,8 @@ struct WarpProduct {
           }
         }
         UNROLL for (int i = 0; i < 4; ++i) {
-          const int row = tile.nearest_row(row_of(m, i));
-          const int col = tile.nearest_col(col_of(n, i));
-          sums[n][m][i] = fmaf(part[i] * partial_scale<Lhs>(args, tile.batch, row, k),
-                               partial_scale<Rhs>(args, tile.batch, col, k), sums[n][m][i]);
+          sums[n][m][i] =
+              fmaf(part[i] * scales.rows[m][i % 2], scales.cols[n][i / 2], sums[n][m][i]);
         }
       }
     }
@@ -110,16 +129,32 @@ struct WarpProduct {
                          [&](int row, int count) { return tile.nearest_row(row, count); });
     const RhsReader right(args, tile.batch, first_col,
                           [&](int col, int count) { return tile.nearest_col(col, count); });
-    // The loads of kDepth steps are in flight together.
-    NO_UNROLL for (int k = share * kDepth * kStep; k < kK; k += kSplit * kDepth * kStep) {
+    // An iteration takes kDepth steps. With kPrefetches, the right operand of the next one is on
+    // its way from memory meanwhile.
+    constexpr int kStride = kSplit * kDepth * kStep;
+    struct RhsSteps {
+      RhsReader::Slice slices[kDepth];
+    };
+    const auto load_rhs = [&](int k) {
+      RhsSteps steps;
+      UNROLL for (int d = 0; d < kDepth; ++d) right.load(k + d * kStep, steps.slices[d]);
+      return steps;
+    };
+    const int first = share * kDepth * kStep;
+    RhsSteps next;
+    if (kPrefetches && first < kK) next = load_rhs(first);
+    NO_UNROLL for (int k = first; k < kK; k += kStride) {
+      const RhsSteps rhs = kPrefetches ? next : load_rhs(k);
       LhsReader::Slice lhs[kDepth];
-      RhsReader::Slice rhs[kDepth];
+      StepScales scales[kDepth];
       UNROLL for (int d = 0; d < kDepth; ++d) {
-        right.load(k + d * kStep, rhs[d]);
         left.load(k + d * kStep, lhs[d]);
+        if (within_k(k + d * kStep)) scales[d] = load_scales(args, tile, k + d * kStep);
       }
+      // Last, so that the loads which this iteration needs do not queue behind it.
+      if (kPrefetches && k + kStride < kK) next = load_rhs(k + kStride);
       UNROLL for (int d = 0; d < kDepth; ++d) {
-        if (within_k(k + d * kStep)) add_step(args, tile, k + d * kStep, lhs[d], rhs[d]);
+        if (within_k(k + d * kStep)) add_step(lhs[d], rhs.slices[d], scales[d]);
       }
     }
   }
@@ -154,7 +189,13 @@ KERNEL(jax_fp8_mma, kThreads, kResidentBlocks) {
     UNROLL for (int other = 1; other < kSplit; ++other) {
       UNROLL for (int i = 0; i < 4; ++i) sums.values[i] += staged[other][row][four].values[i];
     }
-    output.finish(args, tile, tile.row + row, tile.col + 4 * four, sums);
+    const int batch = tile.nearest_batch(), col = tile.col + 4 * four;
+    const float row_scale = final_scale<Lhs>(args, batch, tile.row + row);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float col_scale = final_scale<Rhs>(args, batch, Output::nearest_col<4>(tile, col, i));
+      sums.values[i] = sums.values[i] * row_scale * col_scale;
+    }
+    output.finish(args, tile, tile.row + row, col, sums.values);
   }
   output.publish_absmax(args);
 }

@@ -23,6 +23,9 @@ void grow_registers() {
 inline void publish_barriers() {}
 inline void hold_registers(float*) {}
 
+inline void barrier_arrive(u32 barrier) {
+  machine::barrier_arrive(barrier, machine::cluster_rank(), 0);
+}
 inline void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   machine::barrier_arrive(barrier, machine::cluster_rank(), bytes);
 }
