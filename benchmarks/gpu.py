@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,8 @@ PRODUCTS = [
     Product("row and column scales", (4096, 7168, 4096), ROWS, ROWS, 1.6),
     Product("(1, 128) and (128, 128) scales", (4096, 7168, 4096), TILES, BLOCKS, 1.4),
     Product("bf16 by row-scaled FP8", (1, 14336, 4096), None, ROWS, 1.5),
-    Product("bf16 by row-scaled FP8", (16, 14336, 4096), None, ROWS, 1.4),
+    Product("bf16 by row-scaled FP8", (16, 14336, 4096), None, ROWS, 1.5),
+    Product("bf16 by (128, 128) scales", (16, 14336, 4096), None, BLOCKS, 1.5),
     Product("row scales, bias and GELU", (4096, 7168, 4096), ROWS, ROWS, None, gelu=True),
 ]
 
@@ -59,8 +61,15 @@ def widened(x: Any, dtype: Any) -> Array:
 
 
 def over(copies: Copies, function: Callable[..., Any]) -> Timed:
-    compiled = jax.jit(lambda copies: [function(*each) for each in copies])
-    return lambda: jax.block_until_ready(compiled(copies))
+    lowered = jax.jit(lambda copies: [function(*each) for each in copies]).lower(copies)
+    run = lowered.compile()
+    return lambda: jax.block_until_ready(run(copies))
+
+
+def by_default(copies: Copies, function: Callable[..., Any]) -> Timed:
+    """On our default lowering, which is what runs until `tune` has chosen a kernel."""
+    with mock.patch.dict(os.environ, JAX_FP8_CUDA="off"):
+        return over(copies, function)
 
 
 def first_call(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, str, float]:
@@ -133,6 +142,7 @@ def product_row(product: Product) -> list[str]:
         raise SystemExit(f"{product.label}: the result is off by {error:.2g} of its largest")
 
     cases = {"bf16": over(wide, layer), "ours": over(narrow, ours), "xla": over(narrow, xla_fp8)}
+    cases["default"] = by_default(narrow, ours)
     if scaled_mm := torch_product(product, narrow):
         cases["torch"] = scaled_mm
     seconds = interleaved(cases, ROUNDS)
@@ -144,6 +154,7 @@ def product_row(product: Product) -> list[str]:
         f"{seconds['bf16'] / COPIES * 1e6:.1f}",
         speedups["ours"],
         str(product.goal or ""),
+        speedups["default"],
         speedups["xla"],
         speedups.get("torch", "n/a"),
         f"{seconds_to_compile:.2f}",
@@ -165,11 +176,24 @@ def bandwidth_rows(size: int) -> list[list[str]]:
         "quantize by (128, 128)": (wide, lambda x: fp8.quantize(x, block=BLOCKS), 3),
     }
     firsts = {name: first_call(f, copies[0])[1:] for name, (copies, f, _) in operations.items()}
-    seconds = interleaved({name: over(*each[:2]) for name, each in operations.items()}, ROUNDS)
-    rates = {name: each[2] * size**2 * COPIES / seconds[name] for name, each in operations.items()}
-    copy = rates["device copy"]
+    cases = {
+        (name, build): build(*each[:2])
+        for name, each in operations.items()
+        for build in (over, by_default)
+    }
+    rates = {
+        (name, build): operations[name][2] * size**2 * COPIES / seconds / 1e9
+        for (name, build), seconds in interleaved(cases, ROUNDS).items()
+    }
     return [
-        [name, kernel, f"{rates[name] / 1e9:.0f}", f"{rates[name] / copy:.0%}", f"{first:.2f}"]
+        [
+            name,
+            kernel,
+            f"{rates[name, over]:.0f}",
+            f"{rates[name, over] / rates['device copy', over]:.0%}",
+            f"{rates[name, by_default]:.0f}",
+            f"{first:.2f}",
+        ]
         for name, (kernel, first) in firsts.items()
     ]
 
@@ -187,11 +211,15 @@ def main() -> None:
     os.environ["JAX_FP8_CUDA_CACHE"] = ""
     print(f"{cuda.status()}; jax {jax.__version__}\n\nSpeed as a multiple of XLA's in bf16:\n")
     print_table(
-        "M, N, K | Operands | Kernel | bf16, us | Ours | Goal | XLA FP8 | PyTorch | First call, s",
+        "M, N, K | Operands | Kernel | bf16, us | Kernel's | Goal | Our default | Plain JAX FP8 | "
+        "PyTorch | First call, s",
         [product_row(each) for each in PRODUCTS],
     )
     print("\nOn 8192 by 8192:\n")
-    print_table("Operation | Kernel | GB/s | Of a copy | First call, s", bandwidth_rows(8192))
+    print_table(
+        "Operation | Kernel | GB/s | Of a copy | Our default, GB/s | First call, s",
+        bandwidth_rows(8192),
+    )
 
 
 if __name__ == "__main__":

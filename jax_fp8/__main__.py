@@ -1,11 +1,15 @@
-"""`python -m jax_fp8`: versions, the CPU level, the GPU's state, and a check of each kernel."""
+"""`python -m jax_fp8`: versions, the CPU level, the GPU's state, and a check of each kernel.
 
+`python -m jax_fp8 tune` proves the CUDA kernels on this machine's GPU.
+"""
+
+import argparse
 import functools
 import importlib.metadata
 import platform
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -13,6 +17,7 @@ import numpy as np
 import jax_fp8 as fp8
 from jax_fp8 import _native, cuda
 from jax_fp8.formats import BF16, E4M3FN, E5M2, F32
+from jax_fp8.tuning import advice, command
 
 
 def _integers(dtype: np.dtype, *shape: int) -> np.ndarray:
@@ -74,7 +79,7 @@ def _check_cpu_level(level: str) -> bool:
     return _self_check(level, _native.cpu_launches)
 
 
-def main() -> int:
+def _report() -> int:
     packages = (f"{n} {importlib.metadata.version(n)}" for n in ("jax_fp8", "jax", "jaxlib"))
     print(f"{', '.join(packages)}, Python {platform.python_version()}")
     chosen, passed = _native.cpu_level(), []
@@ -85,10 +90,34 @@ def main() -> int:
                 passed.append(_check_cpu_level(level))
         _native.select_cpu_level(chosen)
     print(f"GPU: {cuda.status()}")
+    if hint := advice.on_machine():
+        print(f"  {hint}")
     if jax.default_backend() == "gpu":
         passed.append(_self_check("cuda", _native.cuda.launches))
     return 0 if all(passed) else 1
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError(f"must be positive and at most a day; got {text}")
+    return float(text)
+
+
+def main(argv: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser("python -m jax_fp8", description="Checks this installation.")
+    tune = parser.add_subparsers(dest="command").add_parser(
+        "tune", help="check and time the CUDA kernels, and enable those that are right and faster"
+    )
+    tune.add_argument(
+        "--time-limit",
+        type=_seconds,
+        default=command.TIME_LIMIT,
+        metavar="SECONDS",
+        help="after which a trial counts as hung (default: %(default)g)",
+    )
+    options = parser.parse_args(argv)
+    return command.tune(time_limit=options.time_limit) if options.command else _report()
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

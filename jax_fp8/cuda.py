@@ -6,20 +6,22 @@ when a kernel is wanted.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import os
 import warnings
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
 
+from jax_fp8 import verdict
 from jax_fp8._native import cuda as _backend
 
 if TYPE_CHECKING:
     from jax_fp8.ffi import Request
-
-# Whether `make test-gpu` has passed for the family on a real GPU. `auto` uses no other.
-PASSED_ON_HARDWARE = {"wgmma": False, "mma": False, "reduce": False, "quantize": False}
 
 _warned = False
 
@@ -32,10 +34,10 @@ def register() -> None:
         jax.ffi.register_ffi_target(target, stages, platform="CUDA")
 
 
-def configure() -> None:
-    """Points the backend at this machine's libraries, and forgets what it holds in memory."""
-    proven = [family for family, passed in PASSED_ON_HARDWARE.items() if passed]
-    _backend.configure("libcuda.so.1", _find_nvrtc, _cache_folder(), proven)
+def configure(driver: str = "libcuda.so.1", find_nvrtc: Callable[[], str] | None = None) -> None:
+    """Points the backend at these libraries, and forgets what it holds in memory."""
+    saved_verdict.cache_clear()
+    _backend.configure(driver, find_nvrtc or _find_nvrtc, _cache_folder(), _winners)
 
 
 def kernel_for(request: Request) -> str | None:
@@ -68,11 +70,44 @@ def status() -> str:
         nvrtc = f"NVRTC {_dotted(_backend.nvrtc_version())}"
     except RuntimeError as error:
         nvrtc = str(error)
-    choice = _backend.choice()
-    proven = ", ".join(family for family, passed in PASSED_ON_HARDWARE.items() if passed)
-    selects = f" (selects {proven or 'no kernels'})" if choice == "auto" else ""
     gpu = f"{name}, sm_{architecture}, driver for CUDA {_dotted(driver)}"
-    return f"{gpu}; {nvrtc}; JAX_FP8_CUDA={choice}{selects}"
+    return f"{gpu}; {nvrtc}; JAX_FP8_CUDA={_backend.choice()}"
+
+
+def machine() -> verdict.Machine:
+    """Raises RuntimeError with the cause if no verdict could hold here."""
+    models = {f"{name}, {count} SMs" for name, _, count in _backend.devices()}
+    if len(models) != 1:
+        raise RuntimeError(
+            f"a verdict is for one model of GPU, and this process sees {sorted(models)}; "
+            "choose with CUDA_VISIBLE_DEVICES"
+        )
+    driver = f"{_backend.driver_release()} for CUDA {_dotted(_backend.device()[2])}"
+    nvrtc = _dotted(_backend.nvrtc_version())
+    return verdict.Machine(models.pop(), driver, nvrtc, _backend.source_digest())
+
+
+def verdict_folder() -> Path | None:
+    """None if JAX_FP8_CUDA_CACHE turns the disk off."""
+    return Path(_cache_folder(), "verdicts") if _cache_folder() else None
+
+
+@functools.cache
+def saved_verdict() -> verdict.Verdict | str:
+    """This machine's verdict, or why there is none. A process reads it once."""
+    folder = verdict_folder()
+    try:
+        # With no verdict for any machine, neither library need be opened.
+        if folder is None or not folder.is_dir():
+            return "this GPU has no verdict"
+        return verdict.load(folder, machine())
+    except (verdict.NoVerdict, RuntimeError, OSError) as error:
+        return str(error)
+
+
+def _winners() -> set[str]:
+    saved = saved_verdict()
+    return set() if isinstance(saved, str) else saved.winners
 
 
 def _dotted(version: int) -> str:
@@ -85,10 +120,19 @@ def _cache_folder() -> str:
 
 
 def _find_nvrtc() -> str:
+    """The one that JAX's plugin loaded, which suits its CUDA; or else a toolkit's."""
+    # Where both are installed the plugin loads both, and every driver runs the older one's code.
+    for name in ("libnvrtc.so.12", "libnvrtc.so.13"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(name, os.RTLD_NOLOAD)
+            return name
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         return str(load_nvidia_dynamic_lib("nvrtc").abs_path)
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise RuntimeError(f"NVRTC is missing; install the `cuda` extra ({cause})") from None
+        raise RuntimeError(
+            "NVRTC is missing; it comes with jax[cuda12] and with jax[cuda13], "
+            f"and the cuda-pathfinder package finds a toolkit's ({cause})"
+        ) from None

@@ -2,9 +2,11 @@
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
 
 #include "cuda/handlers.h"
 #include "cuda/runtime.h"
+#include "cuda/source.h"
 #include "python_call.h"
 
 namespace jax_fp8::cuda {
@@ -26,19 +28,23 @@ nb::dict capsules() {
   return targets;
 }
 
-void configure(std::string driver, std::function<std::string()> find_nvrtc, std::string cache,
-               const std::vector<std::string>& proven) {
-  // A handler's error should have the exception's message, without a Python traceback.
-  const auto find = [find_nvrtc] {
+// A handler's error should have the exception's message, without a Python traceback.
+template <typename Result>
+std::function<Result()> with_plain_errors(std::function<Result()> function) {
+  return [function] {
     try {
-      return find_nvrtc();
+      return function();
     } catch (const nb::python_error& error) {
       const nb::gil_scoped_acquire gil;
       throw std::runtime_error(nb::str(error.value()).c_str());
     }
   };
-  Runtime::install(
-      std::make_shared<Runtime>(Settings{driver, find, cache, {proven.begin(), proven.end()}}));
+}
+
+void configure(std::string driver, std::function<std::string()> find_nvrtc, std::string cache,
+               std::function<Names()> find_winners) {
+  Runtime::install(std::make_shared<Runtime>(
+      Settings{driver, with_plain_errors(find_nvrtc), cache, with_plain_errors(find_winners)}));
 }
 
 std::pair<std::optional<std::string>, std::string> prepare(const Request& request) {
@@ -50,11 +56,13 @@ std::pair<std::optional<std::string>, std::string> prepare(const Request& reques
 nb::dict plan(const Request& request, const std::string& choice, int architecture,
               int multiprocessors) {
   require(multiprocessors > 0, "multiprocessors must be positive, not ", multiprocessors);
+  require(choice != "auto", "a plan for any GPU needs a named family");
   const Decision decision = decide(target_of(request), call_from(request),
                                    select_families(choice, {}), {architecture, multiprocessors});
   nb::dict facts;
   if (const Plan* found = std::get_if<Plan>(&decision)) {
     facts["name"] = found->name;
+    facts["class"] = found->shape_class;
     facts["source"] = found->source;
     facts["workspace_bytes"] = found->workspace_bytes;
     nb::list launches;
@@ -79,13 +87,24 @@ std::tuple<std::string, int, int> device() {
   return {driver.device_name(first), driver.hardware(first).architecture, driver.version()};
 }
 
+std::vector<std::tuple<std::string, int, int>> devices() {
+  const auto runtime = Runtime::installed();
+  const Driver& driver = runtime->driver();
+  std::vector<std::tuple<std::string, int, int>> found;
+  for (const int each : driver.devices()) {
+    const auto [architecture, multiprocessors] = driver.hardware(each);
+    found.emplace_back(driver.device_name(each), architecture, multiprocessors);
+  }
+  return found;
+}
+
 }  // namespace
 
 void bind(nb::module_ m) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   m.def("handlers", capsules, "Each target's capsules, by stage.");
-  m.def("configure", configure, "driver"_a, "find_nvrtc"_a, "cache"_a, "proven"_a,
-        "Starts afresh with these libraries, this cache folder, and these families for `auto`.");
+  m.def("configure", configure, "driver"_a, "find_nvrtc"_a, "cache"_a, "find_winners"_a,
+        "Starts afresh with these libraries, this cache folder, and these classes for `auto`.");
   m.def("choice", current_choice, "The value of JAX_FP8_CUDA, or `auto`.");
   m.def(
       "prepare", prepare, "request"_a, unlocked,
@@ -99,8 +118,11 @@ void bind(nb::module_ m) {
       "How often each kernel was enqueued. Replays of a CUDA graph do not count.");
   m.def("device", device, unlocked,
         "The first GPU's name and architecture, and the driver's CUDA.");
+  m.def("devices", devices, unlocked, "Each GPU's name, architecture and number of SMs.");
+  m.def("driver_release", [] { return Runtime::installed()->driver().release(); }, unlocked);
+  m.def("source_digest", source_digest);
   m.def("nvrtc_version", [] { return Runtime::installed()->compiler().version(); }, unlocked);
-  // Lets go of find_nvrtc while Python can still free it.
+  // Lets go of the Python functions while Python can still free them.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { Runtime::install({}); }));
 }
 

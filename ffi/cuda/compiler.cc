@@ -1,7 +1,6 @@
 #include "cuda/compiler.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <memory>
 
 #include "cuda/disk_cache.h"
@@ -38,8 +37,8 @@ Compiler::Compiler(const std::string& path) : library_("NVRTC", path) {
   if (major < 12) throw std::runtime_error(text("NVRTC ", major, " is too old: 12 is needed"));
   // NVRTC opens this by name, and pip's copy of it does not search its own folder. If it is not
   // there, it is on the loader's path or the first compile says so.
-  const auto builtins = std::filesystem::path(path).replace_filename(
-      text("libnvrtc-builtins.so.", major, ".", minor));
+  const auto builtins = library_.file_of("nvrtcVersion")
+                            .replace_filename(text("libnvrtc-builtins.so.", major, ".", minor));
   dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 

@@ -13,18 +13,28 @@ constexpr int kUint8 = 0, kNoInterleave = 0, kSwizzle128 = 3, kPromote256 = 3, k
 }  // namespace
 
 template <typename... Args>
-void Driver::call(const char* name, Args... args) const {
-  const int status = library_.call(name, args...);
+void Driver::call(Library::Symbol symbol, Args... args) const {
+  const int status = library_.call(symbol, args...);
   if (status == 0) return;
   const char* message = nullptr;
   library_.call("cuGetErrorString", status, &message);
   throw std::runtime_error(
-      text(name, " failed: ", message ? message : "", " (error ", status, ")"));
+      text(symbol.name, " failed: ", message ? message : "", " (error ", status, ")"));
 }
 
 Driver::Driver(const std::string& path) : library_("the CUDA driver", path) {
   call("cuInit", 0u);
   call("cuDriverGetVersion", &version_);
+}
+
+std::string Driver::release() const { return library_.file_of("cuInit").filename(); }
+
+std::vector<int> Driver::devices() const {
+  int count = 0;
+  call("cuDeviceGetCount", &count);
+  std::vector<int> devices(count);
+  for (int i = 0; i < count; ++i) call("cuDeviceGet", &devices[i], i);
+  return devices;
 }
 
 std::string Driver::device_name(int device) const {
@@ -50,11 +60,11 @@ int Driver::first_device() const {
 }
 
 Driver::Scope::Scope(const Driver& driver, Stream stream) : driver_(driver) {
-  driver.call("cuStreamGetCtx", stream, &context_);
-  driver.call("cuCtxPushCurrent_v2", context_);
+  driver.call(driver.stream_context_, stream, &context_);
+  driver.call(driver.push_context_, context_);
 }
 
-Driver::Scope::~Scope() { driver_.library_.call("cuCtxPopCurrent_v2", &context_); }
+Driver::Scope::~Scope() { driver_.library_.call(driver_.pop_context_, &context_); }
 
 int Driver::current_device() const {
   int device = 0;
@@ -79,17 +89,17 @@ void Driver::map_tensor(TensorMap& map, const void* data, const TensorLayout& la
   const int64_t sizes[] = {layout.k, layout.rows, layout.planes};
   const int64_t strides[] = {layout.row_stride, layout.plane_stride};
   const int32_t box[] = {128, layout.box_rows, 1}, steps[] = {1, 1, 1};
-  call("cuTensorMapEncodeTiled", &map, kUint8, 3u, data, sizes, strides, box, steps, kNoInterleave,
+  call(encode_tensor_map_, &map, kUint8, 3u, data, sizes, strides, box, steps, kNoInterleave,
        kSwizzle128, kPromote256, kFillZeros);
 }
 
 void Driver::zero(void* data, int64_t bytes, Stream stream) const {
-  if (bytes > 0) call("cuMemsetD8Async", data, 0u, bytes, stream);
+  if (bytes > 0) call(set_bytes_, data, 0u, bytes, stream);
 }
 
 void Driver::launch(Function function, const Launch& launch, Arguments& args, Stream stream) const {
   void* parameters[] = {&args};
-  call("cuLaunchKernel", function, static_cast<unsigned>(launch.blocks), 1u, 1u, launch.threads, 1u,
+  call(launch_kernel_, function, static_cast<unsigned>(launch.blocks), 1u, 1u, launch.threads, 1u,
        1u, launch.shared_bytes, stream, parameters, static_cast<void**>(nullptr));
 }
 

@@ -19,6 +19,9 @@ class Driver {
 
   // The newest CUDA that it supports, as 1000 * major + 10 * minor.
   int version() const { return version_; }
+  // The name of its file, which ends with its release, as in libcuda.so.580.65.06.
+  std::string release() const;
+  std::vector<int> devices() const;
   std::string device_name(int device) const;
   Hardware hardware(int device) const;
   int first_device() const;
@@ -47,9 +50,20 @@ class Driver {
 
  private:
   template <typename... Args>
-  void call(const char* name, Args... args) const;
+  void call(Library::Symbol symbol, Args... args) const;
+  template <typename... Args>
+  void call(const char* name, Args... args) const {
+    call(library_.find(name), args...);
+  }
 
   Library library_;
+  // Every launch calls these, so they are looked up once.
+  Library::Symbol stream_context_ = library_.find("cuStreamGetCtx");
+  Library::Symbol push_context_ = library_.find("cuCtxPushCurrent_v2");
+  Library::Symbol pop_context_ = library_.find("cuCtxPopCurrent_v2");
+  Library::Symbol encode_tensor_map_ = library_.find("cuTensorMapEncodeTiled");
+  Library::Symbol set_bytes_ = library_.find("cuMemsetD8Async");
+  Library::Symbol launch_kernel_ = library_.find("cuLaunchKernel");
   int version_ = 0;
 };
 

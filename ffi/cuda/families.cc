@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/shape_class.h"
 #include "cuda/source.h"
 
 namespace jax_fp8::cuda {
@@ -15,7 +16,10 @@ struct Family {
 
 template <auto kDescribe, auto kPlan>
 Decision describe_and_plan(const Call& call, const Hardware& hardware) {
-  return kPlan(kDescribe(call), hardware);
+  const auto problem = kDescribe(call);
+  Decision decision = kPlan(problem, hardware);
+  if (Plan* plan = std::get_if<Plan>(&decision)) plan->shape_class = shape_class(problem);
+  return decision;
 }
 
 // In order of preference.
@@ -36,11 +40,14 @@ OperandPointers pointers_of(const GemmOperand& operand) {
 
 }  // namespace
 
-Selection select_families(std::string_view choice, const FamilyNames& proven) {
-  if (choice == "auto") return {proven};
+Selection select_families(std::string_view choice, const std::function<const Names&()>& winners) {
+  if (choice == "auto") {
+    if (winners().empty()) return {};
+    return {{"wgmma", "mma", "reduce", "quantize"}, &winners()};
+  }
   if (choice == "off") return {};
-  if (choice == "mma") return {{"mma", "reduce", "quantize"}, true};
-  if (choice == "wgmma") return {{"wgmma", "mma", "reduce", "quantize"}, true};
+  if (choice == "mma") return {{"mma", "reduce", "quantize"}};
+  if (choice == "wgmma") return {{"wgmma", "mma", "reduce", "quantize"}};
   refuse("JAX_FP8_CUDA must be auto, off, mma or wgmma, not '", choice, "'");
 }
 
@@ -50,7 +57,7 @@ Decision decide(std::string_view target, const Call& call, const Selection& sele
   Declined last{"no kernel family is selected for it on this GPU"};
   for (const Family& family : kFamilies) {
     if (!selection.families.contains(family.name)) continue;
-    if (selection.named && !runs_on(family, hardware)) {
+    if (!selection.winners && !runs_on(family, hardware)) {
       throw std::runtime_error(text("the ", family.name, " kernels need compute capability ",
                                     family.hopper_only ? "9.0" : "8.0 or later",
                                     ", and this GPU has ", hardware.architecture / 10, ".",
@@ -58,15 +65,15 @@ Decision decide(std::string_view target, const Call& call, const Selection& sele
     }
     if (family.target != target || !runs_on(family, hardware)) continue;
     Decision decision = family.plan(call, hardware);
-    const Plan* plan = std::get_if<Plan>(&decision);
+    Plan* plan = std::get_if<Plan>(&decision);
     if (!plan) {
       last = std::get<Declined>(decision);
     } else if (std::ranges::any_of(plan->launches, [](auto& l) { return l.blocks > kMaxExtent; })) {
       last = {"it needs more than 2^31 blocks"};
-    } else if (selection.named || plan->expected_to_win) {
-      return decision;
     } else {
-      return Declined{"XLA's own lowering should be as fast"};
+      plan->shape_class = text(family.name, ": ", plan->shape_class);
+      if (!selection.winners || selection.winners->contains(plan->shape_class)) return decision;
+      last = {text("`tune` has not chosen ", plan->shape_class)};
     }
   }
   return last;

@@ -1,6 +1,7 @@
 // The table of kernel families, and the choice among them that JAX_FP8_CUDA makes.
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "cuda/kernels/arguments.h"
@@ -12,15 +13,16 @@ inline constexpr char kGemmTarget[] = "jax_fp8_gemm";
 inline constexpr char kReduceTarget[] = "jax_fp8_reduce";
 inline constexpr char kQuantizeTarget[] = "jax_fp8_quantize";
 
-using FamilyNames = std::set<std::string, std::less<>>;
+using Names = std::set<std::string, std::less<>>;
 
+// The families in play. `auto` takes one only for the classes of shapes in which it has won.
 struct Selection {
-  FamilyNames families;
-  bool named = false;  // If not, a kernel runs only where it should beat XLA.
+  Names families;
+  const Names* winners = nullptr;  // Null for a named family.
 };
 
-// `choice` is a value of JAX_FP8_CUDA. `auto` selects the families in `proven`.
-Selection select_families(std::string_view choice, const FamilyNames& proven);
+// `choice` is a value of JAX_FP8_CUDA. Only `auto` asks for the winners.
+Selection select_families(std::string_view choice, const std::function<const Names&()>& winners);
 
 // The plan of the first selected family that takes the call. Throws if the call is invalid, or a
 // named family cannot run on the hardware at all.

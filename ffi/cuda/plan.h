@@ -45,7 +45,7 @@ struct Plan {
   std::vector<Launch> launches = {};
   std::optional<std::array<TensorLayout, 2>> tensors = {};  // Of lhs and rhs.
   int64_t workspace_bytes = 0;
-  bool expected_to_win = false;  // Against XLA's own lowering.
+  std::string shape_class = {};  // The family, then the class of the call. decide() sets it.
 };
 
 struct Declined {

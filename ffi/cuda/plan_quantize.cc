@@ -42,9 +42,7 @@ Decision plan_quantize(const QuantizeProblem& problem, const Hardware& hardware)
   Plan plan{.name = text("quantize ", fused          ? "fused"
                                       : scales_first ? "two-pass"
                                                      : "elementwise"),
-            .source = out.str(),
-            // XLA fuses an elementwise conversion into its neighbours, which no call can match.
-            .expected_to_win = problem.computes_scale};
+            .source = out.str()};
   if (scales_first) {
     plan.zeroed.push_back({1, problem.scale.size() * size_of(problem.scale.dtype)});
     plan.launches.push_back(grid.launch("jax_fp8_find_scales", 1));

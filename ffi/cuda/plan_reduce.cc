@@ -19,8 +19,7 @@ Decision plan_reduce(const ReduceProblem& problem, const Hardware& hardware) {
 
   Plan plan{.name = grid.parts == 1 ? "reduce one-pass" : "reduce two-pass",
             .source = out.str(),
-            .launches = {grid.launch("jax_fp8_reduce", results)},
-            .expected_to_win = is_fp8(problem.dtype)};
+            .launches = {grid.launch("jax_fp8_reduce", results)}};
   if (grid.parts > 1) {
     plan.workspace_bytes = 4 * results * problem.result_size * grid.parts;
     plan.launches.push_back({"jax_fp8_reduce_parts",

@@ -9,14 +9,16 @@ namespace jax_fp8::cuda {
 namespace {
 
 std::mutex installed_mutex;
-// Never destroyed: the settings hold a Python function, and Python ends before static objects do.
+// Never destroyed: the settings hold Python functions, and Python ends before static objects do.
 auto& installed_runtime = *new std::shared_ptr<Runtime>;
 
-// Everything but addresses, as bytes. Looking this up is far quicker than planning again.
+// A call without its addresses, and the context or stream that it is for, as bytes. Looking this up
+// is far quicker than planning again.
 class Signature {
  public:
-  Signature(std::string_view target, const Call& call, std::string_view choice, Context context) {
-    add(target), add(choice), add(context), add(call.operands.size()), add(call.results.size());
+  Signature(std::string_view target, const Call& call, std::string_view choice, const void* place) {
+    bytes_.reserve(1024);
+    add(target), add(choice), add(place), add(call.operands.size()), add(call.results.size());
     for (const Buffer& buffer : call.operands) add(buffer.dtype), add(buffer.dims);
     for (const Buffer& buffer : call.results) add(buffer.dtype), add(buffer.dims);
     for (const Attribute& attribute : call.attributes) {
@@ -91,6 +93,11 @@ const Compiler& Runtime::compiler() {
   return remember(compilers_, {}, [&] { return Compiler(settings_.find_nvrtc()); });
 }
 
+Selection Runtime::select(const std::string& choice) {
+  return select_families(
+      choice, [&]() -> const Names& { return remember(winners_, {}, settings_.find_winners); });
+}
+
 const std::string& Runtime::cubin(const std::string& source, int architecture) {
   return remember(cubins_, {architecture, source}, [&] {
     const int supported = driver().version() / 1000, needed = compiler().version() / 1000;
@@ -108,7 +115,7 @@ const std::string& Runtime::cubin(const std::string& source, int architecture) {
 
 Decision Runtime::prepare(std::string_view target, const Call& call) {
   const std::string choice = current_choice();
-  const Selection selection = select_families(choice, settings_.proven);
+  const Selection selection = select(choice);
   if (selection.families.empty()) return Declined{"JAX_FP8_CUDA=" + choice + " selects no kernels"};
   const Hardware hardware = driver().hardware(driver().first_device());
   Decision decision = decide(target, call, selection, hardware);
@@ -122,7 +129,7 @@ const Runtime::Kernel& Runtime::kernel(std::string_view target, const Call& call
   const std::string choice = current_choice();
   return remember(kernels_, Signature(target, call, choice, context).bytes(), [&] {
     const Hardware hardware = driver().hardware(driver().current_device());
-    Decision decision = decide(target, call, select_families(choice, settings_.proven), hardware);
+    Decision decision = decide(target, call, select(choice), hardware);
     if (const auto* declined = std::get_if<Declined>(&decision)) {
       refuse("no CUDA kernel takes this call under JAX_FP8_CUDA=", choice, ": ", declined->reason);
     }
@@ -138,8 +145,15 @@ const Runtime::Kernel& Runtime::kernel(std::string_view target, const Call& call
 }
 
 void Runtime::load(std::string_view target, const Call& call, Stream stream) {
+  // Should a new stream get an old one's address, launch() loads what is missing.
+  const Signature signature(target, call, current_choice(), stream);
+  std::unique_lock lock(mutex_);
+  if (loaded_.contains(signature.bytes())) return;
+  lock.unlock();
   const Driver::Scope scope(driver(), stream);
   kernel(target, call, scope.context());
+  lock.lock();
+  loaded_.insert(signature.bytes());
 }
 
 void Runtime::launch(std::string_view target, const Call& call, Stream stream,

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "cuda/compiler.h"
 #include "cuda/disk_cache.h"
@@ -19,7 +20,7 @@ struct Settings {
   std::string driver_path;
   std::function<std::string()> find_nvrtc;
   std::string cache_folder;
-  FamilyNames proven;  // The families that `auto` may use.
+  std::function<Names()> find_winners;  // The classes in which `auto` uses a kernel.
 };
 
 // Neither library is opened before a kernel needs it.
@@ -38,6 +39,7 @@ class Runtime {
   Decision prepare(std::string_view target, const Call& call);
 
   // For XLA's initialize stage, which comes before any graph capture: loads the call's kernel.
+  // XLA runs that stage before every execution, so after the first this is one look-up.
   void load(std::string_view target, const Call& call, Stream stream);
 
   // Once the kernel is loaded, this only enqueues work.
@@ -58,6 +60,7 @@ class Runtime {
   template <typename Map, typename Make>
   const typename Map::mapped_type& remember(Map& map, const typename Map::key_type& key, Make make);
 
+  Selection select(const std::string& choice);
   const std::string& cubin(const std::string& source, int architecture);
   const Kernel& kernel(std::string_view target, const Call& call, Context context);
 
@@ -65,11 +68,13 @@ class Runtime {
   const DiskCache disk_;
 
   std::mutex mutex_;  // Guards what follows. Entries never change, and are never removed.
-  std::map<std::monostate, Driver> drivers_;  // These two hold one entry at most.
+  std::map<std::monostate, Driver> drivers_;  // These three hold one entry at most.
   std::map<std::monostate, Compiler> compilers_;
+  std::map<std::monostate, Names> winners_;
   std::map<std::pair<int, std::string>, std::string> cubins_;
   std::map<std::pair<Context, const std::string*>, Module> modules_;
   std::unordered_map<std::string, Kernel> kernels_;
+  std::unordered_set<std::string> loaded_;  // The calls that load() has seen, on each stream.
   std::map<std::string, int64_t> launch_counts_;
 };
 

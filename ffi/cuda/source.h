@@ -16,6 +16,8 @@ struct KernelFile {
 };
 // The files of kernels/, which the build embeds.
 std::span<const KernelFile> kernel_files();
+// Of those and of the planners, as they were at build time.
+const char* source_digest();
 
 template <typename... Parts>
 std::string text(const Parts&... parts) {

@@ -23,6 +23,7 @@ from jax_fp8.rewriter.graph import Node, Slot, inner_equations
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.report import DotReport
 from jax_fp8.rewriter.settings import AUTOCAST_THRESHOLD, DotInfo, RewriteError, Settings
+from jax_fp8.tuning import advice
 
 SCALED_DOTS: tuple[str, ...] = ("scaled_dot", "scaled_matmul_wrapper")
 ALL_DOTS: tuple[str, ...] = (*DOTS, *SCALED_DOTS, "fp8_dot", "fp8_gemm")
@@ -58,6 +59,13 @@ def _platform() -> str:
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
 
 
+def _why_xla(op: Gemm, args: Any) -> str:
+    reason = f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
+    request = op.request(*args) if _platform() == "cuda" else None
+    hint = "" if request is None else advice.on_call(request)
+    return f"{reason}: {hint}" if hint else reason
+
+
 def _recorder(settings: Settings, node: Node, operands: Sequence[Operand], note: str = "") -> Any:
     """Keeps the dot's place in the report, and returns what completes the entry."""
     report = settings.report
@@ -71,7 +79,7 @@ def _recorder(settings: Settings, node: Node, operands: Sequence[Operand], note:
         steps += ["absmax" for result in op.epilogue.results if result.absmax]
         kernel, reason = op.kernel(_platform(), *args), note
         if kernel is None and not reason:
-            reason = f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
+            reason = _why_xla(op, args)
         report[position] = dataclasses.replace(
             report[position],
             fused=True,

@@ -7,14 +7,14 @@ import pytest
 
 from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
-from tests.cuda.device_model import Model
+from tests.cuda.device_model import Model, build
 
 
 @pytest.fixture(scope="session")
 def built_model(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("the model needs Linux's fibers and linker")
-    return Model(tmp_path_factory.mktemp("model"))
+    return Model(build(tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture

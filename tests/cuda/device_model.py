@@ -28,35 +28,30 @@ class Controls(ctypes.Structure):
         ("compiles", ctypes.c_int),
         ("module_loads", ctypes.c_int),
         ("graph_replays", ctypes.c_int),
+        ("second_multiprocessors", ctypes.c_int),
+        ("context_calls", ctypes.c_int),
+        ("ticks", ctypes.c_int64),
         ("find", ctypes.c_char * 128),
         ("replacement", ctypes.c_char * 128),
     )
 
 
+def build(folder):
+    """The path of one library that stands in for both the driver and NVRTC."""
+    path = str(folder / "libmodel.so")
+    whole = folder / "model.cc"  # As one unit, it compiles in a third of the time.
+    whole.write_text("".join(f'#include "{each}"\n' for each in sorted(FOLDER.glob("*.cc"))))
+    command = [COMPILER, *FLAGS.split(), "-O2", "-Wno-psabi", str(whole), "-o", path, "-ldl"]
+    command += [f"-I{FOLDER.parents[2] / 'ffi'}", "-isystem", jax.ffi.include_dir()]
+    command += [f'-DMODEL_FOLDER="{FOLDER}"']
+    command += [f"-DMODEL_COMMAND=\"{COMPILER} {FLAGS} -Og -w -Wl,--no-as-needed '{path}'\""]
+    subprocess.run(command, check=True)
+    return path
+
+
 class Model:
-    """One library that stands in for both the driver and NVRTC."""
-
-    def __init__(self, folder):
-        self.path = str(folder / "libmodel.so")
-        whole = folder / "model.cc"  # As one unit, it compiles in a third of the time.
-        whole.write_text("".join(f'#include "{each}"\n' for each in sorted(FOLDER.glob("*.cc"))))
-        command = [
-            COMPILER,
-            *FLAGS.split(),
-            "-O2",
-            "-Wno-psabi",
-            str(whole),
-            "-o",
-            self.path,
-            "-ldl",
-        ]
-        command += [f"-I{FOLDER.parents[2] / 'ffi'}", "-isystem", jax.ffi.include_dir()]
-        command += [f'-DMODEL_FOLDER="{FOLDER}"']
-        command += [
-            f"-DMODEL_COMMAND=\"{COMPILER} {FLAGS} -Og -w -Wl,--no-as-needed '{self.path}'\""
-        ]
-        subprocess.run(command, check=True)
-
+    def __init__(self, path):
+        self.path = path
         library = ctypes.CDLL(self.path)
         self.controls = Controls.in_dll(library, "controls")
         self._defaults = bytes(self.controls)
@@ -71,9 +66,9 @@ class Model:
         ctypes.memmove(ctypes.byref(self.controls), self._defaults, len(self._defaults))
         self.restart()
 
-    def restart(self, cache="", proven=()):
+    def restart(self, cache="", winners=()):
         """As a new process would: with nothing in memory."""
-        backend.configure(self.path, lambda: self.path, str(cache), list(proven))
+        backend.configure(self.path, lambda: self.path, str(cache), lambda: set(winners))
 
     def plant_fault(self, find, replacement):
         """Edits the source of the kernels that are compiled from now on."""

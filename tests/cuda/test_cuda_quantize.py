@@ -71,6 +71,7 @@ def test_computed_scales(run, wide, dtype, shape, block, scale_dtype, transposed
     np.testing.assert_array_equal(data.view(np.uint8), expected_codes(x, dtype, block, scale))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "scale_dtype"), [(8, F32), (8, F16), (8, E8M0), (20000, BF16)])
 def test_zero_and_non_finite_blocks(run, length, scale_dtype):
     x = np.ones((5, length), F32)
@@ -90,6 +91,7 @@ def check_every_bf16(run, dtype):
     np.testing.assert_array_equal(data.view(np.uint8), expected_codes(x, dtype, (1, 0), scale))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FP8)
 def test_a_given_scale_rounds_to_even_and_saturates(run, dtype):
     check_every_bf16(run, dtype)

@@ -61,6 +61,7 @@ def test_any_blocks(run, op, dtype, shape, block, kernel):
     check(run, np.asarray(x).astype(dtype), op, block, f"reduce {kernel}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FP8, BF16, F16])
 def test_pairs_of_codes(run, dtype):
     codes = every_code(dtype)
@@ -73,6 +74,7 @@ def test_pairs_of_codes(run, dtype):
     check(run, np.ascontiguousarray(x.T[::7]), "absmax", (1, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["max", "min", "sum"])
 def test_a_nan_at_any_position(run, op):
     x = np.ones((128, 64), E4M3)

@@ -1,10 +1,12 @@
 """Choosing, caching and launching kernels, and what happens when one of them fails."""
 
+import ctypes
 import os
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,9 +15,12 @@ import pytest
 from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
 from tests.cuda.cases import BF16, E4M3, F32, gemm_case, operand, product, reduce_case
+from tests.cuda.device_model import COMPILER
+from tests.support import run_python
 
 LHS, RHS = operand("mk", (2, 32), E4M3, (0, 0)), operand("nk", (8, 32), E4M3, (1, 0))
 SMALL = gemm_case(LHS, RHS)
+SMALL_CLASS = "mma: FP8 by FP8, row scales, 2 to 32 rows, small"
 LARGE = gemm_case(operand("mk", (256, 32), E4M3, (1, 0)), RHS)
 
 
@@ -23,6 +28,7 @@ def check_small(model):
     np.testing.assert_array_equal(model.run(SMALL, "mma")[0], product(LHS, RHS))
 
 
+@pytest.mark.slow
 def test_importing_is_silent_and_opens_neither_library():
     script = (
         "import sys, jax_fp8\n"
@@ -34,16 +40,19 @@ def test_importing_is_silent_and_opens_neither_library():
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-def test_auto_uses_only_families_that_passed_on_hardware(model, monkeypatch):
+def test_auto_uses_a_family_only_in_the_classes_that_it_won(model, monkeypatch):
     monkeypatch.delenv("JAX_FP8_CUDA")
     assert cuda.kernel_for(SMALL.request) is None
     assert model.controls.compiles == 0
     with pytest.raises(jax.errors.JaxRuntimeError, match="no CUDA kernel.*JAX_FP8_CUDA=auto"):
         check_small(model)
 
-    model.restart(proven=["mma"])
-    assert cuda.kernel_for(SMALL.request).startswith("mma")
-    assert cuda.kernel_for(LARGE.request) is None  # There XLA should beat `mma`.
+    model.restart(winners=[SMALL_CLASS])
+    check_small(model)
+    assert cuda.kernel_for(LARGE.request) is None
+    # The preferred family lost, and the next one won.
+    model.restart(winners=[SMALL_CLASS, "mma: FP8 by FP8, row scales, 33 to 1024 rows, small"])
+    assert cuda.kernel_for(LARGE.request).startswith("mma")
     monkeypatch.setenv("JAX_FP8_CUDA", "off")
     assert cuda.kernel_for(SMALL.request) is None
 
@@ -59,12 +68,13 @@ def test_the_choice_limits_the_families(model, monkeypatch):
 
 
 def without_driver(model, monkeypatch):
-    backend.configure("libabsent.so", lambda: model.path, "", ["mma"])
+    backend.configure("libabsent.so", lambda: model.path, "", lambda: {SMALL_CLASS})
 
 
 def without_nvrtc(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
-    backend.configure(model.path, cuda._find_nvrtc, "", ["mma"])
+    monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))  # Another test's is loaded.
+    backend.configure(model.path, cuda._find_nvrtc, "", lambda: {SMALL_CLASS})
 
 
 def with_old_driver(model, monkeypatch):
@@ -79,13 +89,13 @@ def with_broken_compiler(model, monkeypatch):
     ("damage", "cause"),
     [
         (without_driver, "cannot load the CUDA driver.*libabsent"),
-        (without_nvrtc, "NVRTC is missing; install the `cuda` extra"),
+        (without_nvrtc, r"NVRTC is missing; it comes with jax\[cuda12\]"),
         (with_old_driver, "driver is too old: it supports CUDA 12"),
         (with_broken_compiler, "(?s)could not compile.*the compiler is broken"),
     ],
 )
 def test_a_named_family_raises_and_auto_warns_once(model, monkeypatch, damage, cause):
-    model.restart(proven=["mma"])
+    model.restart(winners=[SMALL_CLASS])
     damage(model, monkeypatch)
     with pytest.raises(RuntimeError, match=cause):
         cuda.kernel_for(SMALL.request)
@@ -130,6 +140,36 @@ def test_a_kernel_compiles_once_and_loads_once_a_device(model):
     assert backend.launches() == {"mma 8x16 split 1": 4}
 
 
+def test_only_the_first_initialize_stage_calls_the_driver(model):
+    for _ in range(5):
+        check_small(model)
+    assert model.controls.context_calls == 1 + 5  # Each launch makes one.
+
+
+@pytest.mark.slow
+def test_the_nvrtc_that_jax_loaded_is_used(model, tmp_path):
+    """As with jax[cuda12], though the tests' own NVRTC 13 is there to be found."""
+    loaded = tmp_path / "libnvrtc.so.12"
+    source = 'extern "C" int nvrtcVersion(int* a, int* b) { return *a = 12, *b = 9, 0; }'
+    command = [
+        COMPILER,
+        "-shared",
+        "-fPIC",
+        f"-Wl,-soname,{loaded.name}",
+        "-xc++",
+        "-",
+        "-o",
+        loaded,
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
+    script = (
+        f"import ctypes, jax_fp8; ctypes.CDLL({str(loaded)!r})\n"
+        f"jax_fp8.cuda.configure({model.path!r}); print(jax_fp8.cuda.status())"
+    )
+    assert "NVRTC 12.9" in run_python("-c", script).stdout
+
+
+@pytest.mark.slow
 def test_the_disk_cache_outlives_the_process(model, tmp_path):
     def compiles_after_restart():
         model.controls.compiles = 0
@@ -175,6 +215,7 @@ def test_a_reduction_with_scratch_memory_stays_out_of_graphs(model):
     assert (total, model.controls.graph_replays) == (F32(40000), 0)
 
 
+@pytest.mark.slow
 def test_threads_may_race_for_a_new_kernel(model):
     call = model.jit(SMALL.request)
     operands = jax.device_put(SMALL.operands, jax.devices("cpu")[0])

@@ -52,9 +52,13 @@ extern "C" {
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char** message) { return *message = last_error.c_str(), 0; }
 int cuDriverGetVersion(int* version) { return *version = controls.driver_version, 0; }
+int cuDeviceGetCount(int* count) { return *count = controls.second_multiprocessors ? 2 : 1, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int, int) { return std::strcpy(name, "Model"), 0; }
-int cuStreamGetCtx(intptr_t stream, intptr_t* context) { return *context = stream, 0; }
+int cuStreamGetCtx(intptr_t stream, intptr_t* context) {
+  ++std::atomic_ref(controls.context_calls);
+  return *context = stream, 0;
+}
 int cuCtxPushCurrent_v2(intptr_t context) { return contexts.push_back(context), 0; }
 int cuCtxPopCurrent_v2(intptr_t*) { return contexts.pop_back(), 0; }
 
@@ -63,7 +67,10 @@ int cuCtxGetDevice(int* device) {
   return *device = contexts.back() - 1, 0;
 }
 
-int cuDeviceGetAttribute(int* value, int attribute, int) {
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  if (attribute == 16 && device == 1 && controls.second_multiprocessors) {
+    return *value = controls.second_multiprocessors, 0;
+  }
   if (attribute == 16) return *value = controls.multiprocessors, 0;
   if (attribute == 75) return *value = controls.architecture / 10, 0;
   if (attribute == 76) return *value = controls.architecture % 10, 0;

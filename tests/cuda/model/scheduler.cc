@@ -2,6 +2,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cfenv>
 #include <memory>
 #include <random>
@@ -46,6 +47,7 @@ void thread_main() {
 // makecontext only starts a fiber. Switches are jumps, which make no system call.
 void switch_to(size_t i) {
   current = &cluster->threads[i];
+  std::atomic_ref(controls.ticks).fetch_add(1, std::memory_order_relaxed);
   if (_setjmp(cluster->scheduler)) return;
   if (current->started) _longjmp(current->resume, 1);
   current->started = true;

@@ -19,6 +19,9 @@ struct Controls {
   int architecture = 90, multiprocessors = 4, driver_version = 13000;
   int device = 0;  // Whose stream the next call gets.
   int compiles = 0, module_loads = 0, graph_replays = 0;
+  int second_multiprocessors = 0;  // If not zero, there is a second GPU with so many.
+  int context_calls = 0;
+  int64_t ticks = 0;  // The model's clock: how often a thread has been resumed.
   char find[128] = {}, replacement[128] = {};  // An edit to the kernels' source: a planted fault.
 };
 extern "C" Controls controls;

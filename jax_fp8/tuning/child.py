@@ -1,0 +1,130 @@
+"""All of `tune` that touches the GPU. Each task has a process to itself, which it may wreck.
+
+The task arrives pickled on stdin, and its answer is the last line of stdout, in JSON.
+"""
+
+import json
+import pickle
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_fp8 import cuda
+from jax_fp8._native import cuda as backend
+from jax_fp8.formats import F32
+from jax_fp8.primitives.device import Device
+from jax_fp8.tuning.trials import Case, Trial
+
+STAGE = "jax_fp8 tune is "
+REPEATS = 48
+# One timed call runs this many cases, each on its own arrays, so that no weight stays in L2.
+COPIES = 8
+ROUNDS = 7
+# Calls in flight together, which hides the cost of a dispatch.
+QUEUED = 10
+
+
+def gpu() -> Device:
+    if "cuda" not in jax.devices()[0].client.platform_version.lower():
+        raise RuntimeError(
+            f"JAX has no CUDA GPU; install jax[cuda13] or jax[cuda12]. {cuda.status()}"
+        )
+    return Device.nvidia(backend.device()[1])
+
+
+def survey(trials: Sequence[Trial]) -> dict[str, Any]:
+    """The machine, and each trial's class if it can run here."""
+    gpu()
+    machine, (_, architecture, multiprocessors) = cuda.machine(), backend.devices()[0]
+    classes = [trial.shape_class(architecture, multiprocessors) for trial in trials]
+    return {"machine": vars(machine), "classes": classes}
+
+
+def run_trial(trial: Trial) -> dict[str, Any]:
+    """The fields of its Finding."""
+    device, cases = gpu(), trial.cases()
+    print(f"{STAGE}checking", file=sys.stderr, flush=True)
+    kernel = cases[0].op.kernel("cuda", *cases[0].args)
+    args = jax.device_put(trial.fill(cases[0], "normal"))
+    stock = _over_copies(*trial.in_bf16(cases[0], *args))
+    for case in cases:
+        if fault := _check(trial, case, stock):
+            return {"kernel": kernel, "fault": fault}
+
+    print(f"{STAGE}timing", file=sys.stderr, flush=True)
+    op = cases[0].op
+    rivals = {
+        "seconds": _over_copies(lambda *args: op.call(*args).run(), args),
+        "default_seconds": _over_copies(lambda *args: op.default(device, *args), args),
+        "bf16_seconds": stock,
+    }
+    # They take turns, so that a falling clock slows them alike. The first round compiles.
+    rounds = [{name: seconds(run) for name, run in rivals.items()} for _ in range(1 + ROUNDS)]
+    times = {name: statistics.median(each[name] for each in rounds[1:]) for name in rivals}
+    return {"kernel": kernel, **{name: each / COPIES for name, each in times.items()}}
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    for _ in range(QUEUED):
+        result = run()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / QUEUED
+
+
+def _over_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], object]:
+    copies = [jax.tree.map(jnp.copy, args) for _ in range(COPIES)]
+    compiled = jax.jit(lambda copies: [function(*each) for each in copies])
+    return lambda: compiled(copies)
+
+
+@jax.jit
+def _count_wrong(results: Sequence[Array], expected: Sequence[Array]) -> Array:
+    pairs = zip(results, expected, strict=True)
+    return sum((jnp.sum(a.astype(F32) != b.astype(F32)) for a, b in pairs), jnp.array(0))
+
+
+def _check(trial: Trial, case: Case, load: Callable[[], object]) -> str:
+    """What is wrong with the kernel's results, if anything."""
+    # Two sets take turns, so that a result left in reused memory is not the right one.
+    on_host = [trial.fill(case, "integers"), trial.fill(case, "codes")]
+    inputs = jax.device_put(on_host)
+    expected = [jax.device_put(jax.device_get(trial.expected(case, args))) for args in inputs]
+    kernel = jax.jit(lambda *args: case.op.call(*args).run())
+    launched, counts = sum(backend.launches().values()), []
+    for repeat in range(REPEATS):
+        # Nothing waits. So a run follows another at once, or follows other work that has heated
+        # the chip and emptied its caches, or competes with a copy from the host.
+        if repeat % 3 == 1:
+            load()
+        if repeat % 7 == 2:
+            inputs[1 - repeat % 2] = jax.device_put(on_host[1 - repeat % 2])
+        counts.append(_count_wrong(kernel(*inputs[repeat % 2]), expected[repeat % 2]))
+    wrong = np.array(jax.device_get(counts))
+    if sum(backend.launches().values()) == launched:
+        return "failed: no kernel of ours ran"
+    if not wrong.any():
+        return ""
+    shape = " by ".join(map(str, expected[0][0].shape))
+    return f"wrong: up to {wrong.max()} of {shape}, in {np.count_nonzero(wrong)} of {REPEATS} runs"
+
+
+def main() -> None:
+    task = pickle.load(sys.stdin.buffer)
+    try:
+        answer = run_trial(task) if isinstance(task, Trial) else survey(task)
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        answer = {"fault": f"failed: {cause[:300]}"}
+    print(f"\n{json.dumps(answer)}")
+
+
+if __name__ == "__main__":
+    main()
