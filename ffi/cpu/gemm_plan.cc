@@ -44,12 +44,22 @@ bool can_pair(const GemmProblem& p, const Kernels& kernels) {
   return kernels.tuning.splits_f32 && !format_of(other).has_infinity;
 }
 
-bool can_stream(const GemmProblem& p, const GemmOperand& weight, int64_t rows,
-                const Kernels& kernels) {
+bool streams_in_pairs(const GemmProblem& p, bool swapped, const Kernels& kernels) {
+  const GemmOperand &few = swapped ? p.rhs : p.lhs, &weight = swapped ? p.lhs : p.rhs;
+  return kernels.bf16 && is_fp8(weight.dtype) && bf16_terms(few.dtype, p.wide_precision) == 1 &&
+         run_left_to_sums(few) == 0;
+}
+
+bool can_stream(const GemmProblem& p, bool swapped, int64_t rows, const Kernels& kernels) {
+  const GemmOperand& weight = swapped ? p.lhs : p.rhs;
   if (!is_fp8(weight.dtype) && weight.dtype != DType::kBF16) return false;
   const int64_t run = weight.scale.cols.run();
   if (!weight.k_contiguous()) return rows <= kMaxStreamRows && run % 8 == 0;
   if (run % kernels.chunk != 0 && !(run == kMxRun && is_fp8(weight.dtype))) return false;
+  // Every pass applies the scales of runs again.
+  if (streams_in_pairs(p, swapped, kernels)) {
+    return rows <= kernels.tuning.paired_stream_rows / (run ? 2 : 1);
+  }
   if (can_pair(p, kernels)) return rows <= kernels.tuning.staged_rows_bf16;
   // A blocked product pays for whole vectors of rows, and is a quarter faster when they are full.
   return rows <= kernels.tuning.staged_rows || 5 * rows <= 4 * round_up(rows, kernels.group / 2);
@@ -57,7 +67,7 @@ bool can_stream(const GemmProblem& p, const GemmOperand& weight, int64_t rows,
 
 GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t cols,
                      const Kernels& kernels, int64_t threads) {
-  const GemmOperand &few = swapped ? p.rhs : p.lhs, &weight = swapped ? p.lhs : p.rhs;
+  const GemmOperand& weight = swapped ? p.lhs : p.rhs;
   if (!weight.k_contiguous()) {
     // Long runs of each row stream best, as long as their sums stay in L1.
     const int64_t widest = kernels.tuning.caches.l1 / 8 / (rows > 2 ? 2 : 1);
@@ -65,7 +75,8 @@ GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t c
     return {Kernel::kStreamAlongN, swapped, rows, round_up(ceil_div(cols, pieces), 64),
             weight.scale.cols.run() ? 512 : 4096};
   }
-  if (rows > kMaxStreamRows) {
+  const bool paired = streams_in_pairs(p, swapped, kernels);
+  if (rows > kernels.tuning.stream_rows && !paired) {
     // Every task reads all the rows again, so it takes more of the weight.
     const int64_t task_cols = std::clamp<int64_t>(ceil_div(cols, 4 * threads), 32, 128);
     return {Kernel::kStagedAlongK, swapped, rows, even_piece(cols, task_cols, 16), 8 << 10};
@@ -76,8 +87,7 @@ GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t c
   const int64_t task_cols =
       std::clamp<int64_t>(std::min(longest, cols / (kTasksPerThread * threads)), 32, 512);
   GemmPlan plan{Kernel::kStreamAlongK, swapped, rows, even_piece(cols, task_cols, 16), 16 << 10};
-  plan.paired = kernels.bf16 && is_fp8(weight.dtype) &&
-                bf16_terms(few.dtype, p.wide_precision) == 1 && run_left_to_sums(few) == 0;
+  plan.paired = paired;
   return plan;
 }
 
@@ -169,7 +179,7 @@ int64_t shared_floats_limit(int64_t threads) {
 GemmPlan plan_gemm(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads) {
   const bool lhs_is_large = m > p.n;
   const int64_t few = std::min(m, p.n), many = std::max(m, p.n);
-  if (can_stream(p, lhs_is_large ? p.lhs : p.rhs, few, kernels)) {
+  if (can_stream(p, lhs_is_large, few, kernels)) {
     return plan_stream(p, lhs_is_large, few, many, kernels, threads);
   }
   return plan_blocked(p, m, kernels, threads);

@@ -135,6 +135,8 @@ struct Bf16Kernels {
   TileKernel tile;
   // FP8 or bf16 rows to bf16 rows. Any scales are [row][run], powers of two, and multiplied in.
   void (*widen)(const Window& from, const RunScales& scales, const Words& to);
+  // FP8 or bf16 rows to bf16, each paired with the next. Rows up to `rows` are read as zeros.
+  void (*pair_rows)(const Window& from, int64_t rows, const Words& to);
   // Term `term` of the exact split of f32 values into bf16, paired along or across the rows.
   void (*pair_terms)(const Window& from, int term, bool across_rows, const Words& to);
   StreamKernel stream_along_k;  // For an FP8 weight, and rows that bf16 holds.

@@ -47,9 +47,10 @@ void Packer::read_words(const OperandReader& from, Range rows, Range k, int term
     from.stage(rows, k, true, staged_, stride_, spare_);
     return kernels_.widen({DType::kF32, staged_, window.rows, window.cols, stride_}, to);
   }
-  if (from.k_contiguous() && (is_fp8(window.dtype) || window.dtype == DType::kBF16)) {
-    if (!scales) return kernels_.bf16->widen(window, {}, to);
-    if (from.has_whole_runs(k)) {
+  if (is_fp8(window.dtype) || window.dtype == DType::kBF16) {
+    if (!scales && from.k_contiguous()) return kernels_.bf16->widen(window, {}, to);
+    if (!scales) return kernels_.bf16->pair_rows(window, kStagedRows, to);
+    if (from.k_contiguous() && from.has_whole_runs(k)) {
       return kernels_.bf16->widen(window, from.read_run_scales(rows, k, staged_), to);
     }
   }

@@ -17,8 +17,9 @@ using Shape = Trial::Shape;
 using Target = Trial::Target;
 
 constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
-// Rows that reach a stream kernel, the staged one and the blocked ones, at every level.
-constexpr int64_t kFew = 1, kSome = 6, kMany = 19;
+// Rows that reach a stream kernel and the blocked ones at every level. Each level takes one of the
+// other two counts of f32 rows to its staged kernel.
+constexpr int64_t kFew = 1, kSome = 6, kMore = 17, kMany = 27;
 
 // A block size of 0 is the whole axis.
 struct Scaling {
@@ -119,7 +120,7 @@ class Checker {
     for (const Scaling scaling : {kOneScale, kRowScales, kBlocks, kMx}) {
       for (const bool along_k : {true, false}) {
         for (const auto& [m, lhs] :
-             {std::pair{kFew, kBF16}, {kFew, kF32}, {kSome, kBF16}, {kMany, kE4M3FN}}) {
+             {std::pair{kFew, kBF16}, {kFew, kF32}, {kSome, kBF16}, {kMore, kF32}, {kMany, kE4M3FN}}) {
           Trial trial = product(m, 35, 270, lhs, kE4M3FN, along_k);
           add_scale(trial, "rhs", scaling, along_k);
           if (is_fp8(lhs)) add_scale(trial, "lhs", {scaling.dtype, 1, scaling.k}, true);
@@ -136,6 +137,7 @@ class Checker {
     for (const DType wide : {kBF16, kF32}) {
       for (int64_t m = 1; m <= 12; ++m) {
         check(product(m, 70, 70 + m, wide, kE4M3FN, true));
+        check(product(12 + m, 30, 70, wide, kE4M3FN, true));
         check(product(m, 70 + m, 20, wide, kE4M3FN, false));
         check(product(40, 40 + m, 33, wide, kE5M2, true));
       }
@@ -157,7 +159,7 @@ class Checker {
 
   void check_groups() {
     constexpr int32_t kSizes[] = {kFew, 0, kSome, kMany};
-    Trial trial = product(30, 37, 70, kBF16, kE4M3FN, true);
+    Trial trial = product(38, 37, 70, kBF16, kE4M3FN, true);
     trial.operands[1] = integers(kE4M3FN, {4, 37, 70});
     trial.attributes["rhs_contracting"] = Shape{2};
     add_operand(trial, "rhs_scale", any_of({0.5, 1, 2}, kF32, {4, 37, 1}));

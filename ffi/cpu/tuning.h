@@ -1,5 +1,5 @@
-// What the planner knows of each level's machines. Only the AVX2 record comes from timings; the
-// others follow from published cache sizes and instruction rates.
+// What the planner knows of each level's machines. The AVX2 record comes from timings on Zen 3,
+// and the BF16 one from Zen 4. The others follow from published cache sizes and instruction rates.
 #pragma once
 
 #include "cpu/caches.h"
@@ -17,6 +17,10 @@ struct Tuning {
   int64_t staged_rows;
   // The same, where the blocked product would run on the bf16 instructions.
   int64_t staged_rows_bf16 = 0;
+  // Up to this many rows, decoding the weight again for every four beats storing it decoded.
+  int64_t stream_rows = 4;
+  // The same for bf16 rows and an FP8 weight, which stream in pairs.
+  int64_t paired_stream_rows = 0;
   // Multiply-adds that a core does while it reads one byte from memory.
   int64_t multiplies_per_byte;
   // A core takes about as long to read this much as to wake another.
@@ -60,6 +64,8 @@ inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
                                          .narrow_slice_words = 256,
                                          .staged_rows = 12,
                                          .staged_rows_bf16 = 7,
+                                         .stream_rows = 12,
+.paired_stream_rows = 24,
                                          .multiplies_per_byte = 8};
 
 // Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1.
@@ -68,6 +74,7 @@ inline constexpr Tuning kAmxTuning = {.caches = {48 << 10, 2 << 20},
                                       .narrow_slice_words = 256,
                                       .staged_rows = 12,
                                       .staged_rows_bf16 = 7,
+                                      .paired_stream_rows = 8,
                                       .multiplies_per_byte = 32,
                                       .splits_f32 = true};
 

@@ -117,6 +117,48 @@ void widen_to_bf16(const Window& from, const RunScales& scales, const Words& to)
   });
 }
 
+// A group of words, from a group of each of two rows.
+template <DType kType>
+JAX_FP8_INLINE void pair_group(const char* first, const char* second, float* out) {
+  U32 pairs[2];
+  if constexpr (is_fp8(kType)) {
+    const U8 codes = load_halves(first, second);
+    // Interleaves the rows, and deals the codes out so that to_bf16 leaves them in order.
+    constexpr auto kSource = [](int i) { return i % 2 * kGroup + i / 8 % 2 * 16 + i / 16 * 4 + i % 8 / 2; };
+    to_bf16<kType>(shuffle<kSource>(codes, codes), pairs);
+  } else {
+    const U16 a = load<U16>(first), b = load<U16>(second);
+    pairs[0] = (U32)shuffle<[](int i) { return i % 2 * kGroup + i / 2; }>(a, b);
+    pairs[1] = (U32)shuffle<[](int i) { return i % 2 * kGroup + i / 2 + kLanes; }>(a, b);
+  }
+  store(out, pairs[0]);
+  store(out + kLanes, pairs[1]);
+}
+
+void pair_rows(const Window& window, int64_t rows, const Words& words) {
+  with_fp8_or<DType::kBF16>(window.dtype, [&]<DType kType>() {
+    constexpr int64_t kBytes = kGroup * size_of(kType);
+    const Window from = window;
+    const Words to = words;
+    for (int64_t row = 0; row < rows; row += 2) {
+      const auto* first = static_cast<const char*>(advance(from.data, kType, row * from.stride));
+      const int64_t stride = from.stride * size_of(kType), bytes = from.cols * size_of(kType);
+      float* out = to.data + row / 2 * to.row_stride;
+      int64_t done = 0;
+      for (; row + 1 < from.rows && done + kBytes <= bytes; done += kBytes, out += to.group_stride) {
+        pair_group<kType>(first + done, first + stride + done, out);
+      }
+      for (; done < bytes; done += kBytes, out += to.group_stride) {
+        alignas(64) char tails[2][kBytes] = {};
+        for (int64_t i = 0; i < 2 && row + i < from.rows; ++i) {
+          __builtin_memcpy(tails[i], first + i * stride + done, lesser(kBytes, bytes - done));
+        }
+        pair_group<kType>(tails[0], tails[1], out);
+      }
+    }
+  });
+}
+
 // Truncating takes 8 significant bits at a time, and cannot overflow.
 JAX_FP8_INLINE U32 bf16_term(F32 x, int term) {
   constexpr uint32_t kTop = 0xFFFF0000;
@@ -148,13 +190,13 @@ void pair_terms(const Window& from, int term, bool across_rows, const Words& to)
 }
 
 constexpr Bf16Kernels with_tile(TileKernel tile) {
-  return {tile, widen_to_bf16, pair_terms, {stream_pairs, pair_for_stream}};
+  return {tile, widen_to_bf16, pair_rows, pair_terms, {stream_pairs, pair_for_stream}};
 }
 
 }  // namespace
 
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) =
-    with_tile({multiply_strip<BroadcastStep<dot_pairs>, true>, kRegisterRows});
+    with_tile({multiply_strip<BroadcastStep<dot_pairs, dot_pairs_word>, true>, kRegisterRows});
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel);
 
 }  // namespace jax_fp8::cpu

@@ -34,15 +34,36 @@ struct Avx512 {
   static JAX_FP8_INLINE bool any(I8 mask) { return _mm512_movepi8_mask((__m512i)mask); }
 };
 
+// accumulate, with a word that the instruction broadcasts as it loads it.
+JAX_FP8_INLINE F32 accumulate_word(const float& word, F32 b, F32 sums) {
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(b), "m"(word));
+  return sums;
+}
+
 #ifdef __AVX512BF16__
+JAX_FP8_INLINE U8 load_halves(const char* low, const char* high) {
+  return (U8)_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(low)), load<__m256i>(high), 1);
+}
+
 // vpermt2b: byte (index & 127) of low followed by high.
 JAX_FP8_INLINE U8 look_up(U8 low, U8 high, U8 index) {
   return (U8)_mm512_permutex2var_epi8((__m512i)low, (__m512i)index, (__m512i)high);
 }
 
-// vdpbf16ps: adds the dot product of each lane's two bf16 to the lane of `sums`.
+// Adds the dot product of each lane's two bf16 to the lane of `sums`. With the intrinsic, GCC moves
+// the sums from register to register.
 JAX_FP8_INLINE F32 dot_pairs(F32 a, F32 b, F32 sums) {
+#ifdef __clang__
   return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#else
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "vm"(b));
+  return sums;
+#endif
+}
+
+JAX_FP8_INLINE F32 dot_pairs_word(const float& word, F32 b, F32 sums) {
+  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(b), "m"(word));
+  return sums;
 }
 
 // AMX is inline assembly because GCC's intrinsics take only literal tile numbers, and do not tell

@@ -32,6 +32,17 @@ struct Avx512 {
   }
 };
 
+[[maybe_unused]] F32 accumulate_word(const float& word, F32 b, F32 sums) {
+  return accumulate(splat(word), b, sums);
+}
+
+[[maybe_unused]] U8 load_halves(const char* low, const char* high) {
+  char both[64];
+  __builtin_memcpy(both, low, 32);
+  __builtin_memcpy(both + 32, high, 32);
+  return load<U8>(both);
+}
+
 [[maybe_unused]] U8 look_up(U8 low, U8 high, U8 index) {
   U8 out;
   for (int i = 0; i < 64; ++i) {
@@ -60,6 +71,10 @@ F32 add_pairs(F32 a, F32 b, F32 sums) {
 [[maybe_unused]] F32 dot_pairs(F32 a, F32 b, F32 sums) {
   if (model_fault == ModelFault::kPairOrder) b = (F32)((U32)b << 16 | (U32)b >> 16);
   return add_pairs(a, b, sums);
+}
+
+[[maybe_unused]] F32 dot_pairs_word(const float& word, F32 b, F32 sums) {
+  return dot_pairs(splat(word), b, sums);
 }
 
 struct TileRegisters {

@@ -25,12 +25,13 @@ JAX_FP8_INLINE void decode_row(const StreamArgs& args, int64_t n, int64_t k, int
     const auto piece = [&](const char* codes, int64_t) __attribute__((always_inline)) {
       F32 w[4];
       decoder.chunk(codes, w);
-      JAX_FP8_UNROLL
-      for (int v = 0; v < 4; v += 2, out += kGroup) {
-        const auto scale = next_scale();
-        store(out, w[v] * factor * scale);
-        store(out + kLanes, w[v + 1] * factor * scale);
-      }
+      // Not a loop, for which GCC would also store `w` on the stack.
+      const float first = next_scale(), second = next_scale();
+      store(out, w[0] * factor * first);
+      store(out + kLanes, w[1] * factor * first);
+      store(out + 2 * kLanes, w[2] * factor * second);
+      store(out + 3 * kLanes, w[3] * factor * second);
+      out += kChunk;
     };
     for_each_piece<kChunk * size_of(kType)>(from, depth * size_of(kType), piece);
   };
@@ -58,7 +59,8 @@ __attribute__((noinline)) void dot_slice(const float* few, int64_t few_stride,
   Lookahead ahead = lookahead;
   F32 sums[kRows][kDotColumns] = {};
   for (int64_t start = 0; start < depth; start += kChunk) {
-    prefetch_lines(ahead);
+    // As many lines as this step uses, so that even one pass over the slice fetches the next.
+    prefetch_lines<kDotColumns * kChunk / 64>(ahead);
     JAX_FP8_UNROLL
     for (int v = 0; v < 4; ++v) {
       const int64_t k = start + v * kLanes;

@@ -173,18 +173,24 @@ __attribute__((noinline)) bool stream_rows(const StreamArgs& args) {
   return !method.met_nan();
 }
 
+// More rows than the registers hold take several passes. The later ones find the weight in L2.
 template <typename Method, DType kType>
-bool stream_by(const StreamArgs& args) {
+bool stream_by(const StreamArgs& given) {
+  StreamArgs args = given;
   bool clean = true;
-  with_count<kMaxStreamRows>(args.few_rows, [&]<int kRows>() {
-    if constexpr (kChunk >= kMxRun && is_fp8(kType)) {
-      if (args.scales.run == kMxRun) {
-        clean = stream_rows<Method, kType, kRows, true>(args);
-        return;
+  for (int64_t row = 0; row < given.few_rows; row += kMaxStreamRows) {
+    args.few = given.few + row * given.few_stride;
+    args.out = given.out + row * given.out_stride;
+    with_count<kMaxStreamRows>(given.few_rows - row, [&]<int kRows>() {
+      if constexpr (kChunk >= kMxRun && is_fp8(kType)) {
+        if (args.scales.run == kMxRun) {
+          clean = stream_rows<Method, kType, kRows, true>(args);
+          return;
+        }
       }
-    }
-    clean = stream_rows<Method, kType, kRows, false>(args);
-  });
+      clean = stream_rows<Method, kType, kRows, false>(args);
+    });
+  }
   return clean;
 }
 

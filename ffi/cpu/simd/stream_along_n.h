@@ -19,11 +19,12 @@ JAX_FP8_INLINE void sweep(const StreamArgs& args, int64_t row, int64_t k, int64_
   const char* weight = static_cast<const char*>(args.weight.data) + k * stride;
   const float* few = args.few + row * few_stride + k;
   float* partial = args.partial + row * out_stride;
-  const int64_t next_rows = row ? 0 : lesser<int64_t>(kRowsPerSweep, args.weight.rows - k - depth);
-  Lookahead ahead{weight + depth * stride, next_rows, args.weight.cols * size_of(kType), stride};
   const auto step = [&](const char* from, int64_t from_stride) __attribute__((always_inline)) {
+    // The next sweep's lines go to L2. In L1 they would push out the sums.
     JAX_FP8_UNROLL
-    for (int line = 0; line < kRowsPerSweep * kBytes; line += 64) prefetch_lines(ahead);
+    for (int d = kRowsPerSweep; d < 2 * kRowsPerSweep; ++d) {
+      for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(weight + d * stride + line, 0, 2);
+    }
     F32 sums[kRows][4];
     JAX_FP8_UNROLL
     for (int i = 0; i < 4 * kRows; ++i) {

@@ -44,8 +44,8 @@ JAX_FP8_INLINE void finish_sum(const Run& run, int64_t row, int64_t col, F32 sum
 }
 
 // Multiplies kWords words of K into the sums. This is the spelling for a CPU that can broadcast
-// a word as it loads it.
-template <auto multiply>
+// a word as it loads it. `multiply_word` is for one whose multiply can do that by itself.
+template <auto multiply, auto multiply_word = nullptr>
 struct BroadcastStep {
   template <int kWords, int kRows, int kVectors>
   static JAX_FP8_INLINE void run(const float* strip, const float* panel,
@@ -56,14 +56,31 @@ struct BroadcastStep {
       JAX_FP8_UNROLL
       for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + k * kGroup + v * kLanes);
       JAX_FP8_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const F32 word = splat(strip[i * kStripStride + k]);
+      for (int i = 0; i < kRows; ++i) multiply_row(i, strip[i * kStripStride + k], columns, sums[i]);
+    }
+  }
+
+ private:
+  template <int kVectors>
+  static JAX_FP8_INLINE void multiply_row([[maybe_unused]] int row, const float& word,
+                                          const F32 (&columns)[kVectors], F32 (&sums)[kVectors]) {
+    if constexpr (!std::is_null_pointer_v<decltype(multiply_word)>) {
+      // A broadcast of its own takes time from Zen 4's multiplies. But with none, a core that
+      // does two multiplies and two loads a cycle would wait for the loads.
+      if (kVectors == 1 || row % 3 != 0) {
         JAX_FP8_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[i][v] = multiply(word, columns[v], sums[i][v]);
-          pin(sums[i][v]);
+          sums[v] = multiply_word(word, columns[v], sums[v]);
+          pin(sums[v]);
         }
+        return;
       }
+    }
+    const F32 words = splat(word);
+    JAX_FP8_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] = multiply(words, columns[v], sums[v]);
+      pin(sums[v]);
     }
   }
 };
@@ -73,6 +90,8 @@ JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t
   Lookahead& lookahead = next_lookahead(args);
   Lookahead ahead = lookahead;
   constexpr int kUnrolled = 8;
+  // Enough that a single panel fetches the whole of the next strip, if that is FP8.
+  constexpr int kLinesAhead = kRegisterRows == 12 ? 4 : 1;
   const float* panel = args.panels + col / kGroup * args.panel_stride + run.start * kGroup;
   const float* strip = args.strip + run.start;
   float* out = args.out + col;
@@ -85,7 +104,7 @@ JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t
   }
   int64_t left = run.depth;
   for (; left >= kUnrolled; left -= kUnrolled, strip += kUnrolled, panel += kUnrolled * kGroup) {
-    prefetch_lines(ahead);
+    prefetch_lines<kLinesAhead>(ahead);
     Step::template run<kUnrolled>(strip, panel, sums);
   }
   for (; left > 0; --left, ++strip, panel += kGroup) Step::template run<1>(strip, panel, sums);
