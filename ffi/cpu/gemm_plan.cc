@@ -115,20 +115,20 @@ void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_uni
   const int64_t wanted = threads > 1 ? each * threads : 1;
   // Under these, starting a tile and packing its strips cost a tenth of it.
   constexpr int64_t kLeastRows = 24, kLeastCols = 64;
-  const auto cut_rows = [&] {
-    const int64_t pieces = ceil_div(wanted, ceil_div(cols, plan.tile_cols));
+  const auto cut_rows = [&](int64_t tasks) {
+    const int64_t pieces = ceil_div(tasks, ceil_div(cols, plan.tile_cols));
     const int64_t limit = std::max(rows / pieces, kLeastRows);
     plan.tile_rows = even_piece(rows, std::min(plan.tile_rows, limit), row_unit);
   };
-  const auto cut_cols = [&] {
-    const int64_t pieces = ceil_div(wanted, ceil_div(rows, plan.tile_rows));
+  const auto cut_cols = [&](int64_t tasks) {
+    const int64_t pieces = ceil_div(tasks, ceil_div(rows, plan.tile_rows));
     const int64_t limit = std::max(cols / pieces, kLeastCols);
     plan.tile_cols = even_piece(cols, std::min(plan.tile_cols, limit), col_unit);
   };
-  // Cutting rows repeats the packing of panels unless they are shared, so then it comes last.
-  if (plan.shares_panels) cut_rows();
-  cut_cols();
-  if (plan.shares_panels || ceil_div(cols, plan.tile_cols) < 2 * threads) cut_rows();
+  // With shared panels, cutting rows repeats no packing, and shortens the wait for the last tile.
+  if (plan.shares_panels) cut_rows(3 * wanted);
+  cut_cols(wanted);
+  if (plan.shares_panels || ceil_div(cols, plan.tile_cols) < 2 * threads) cut_rows(wanted);
 }
 
 GemmPlan plan_blocked(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads) {

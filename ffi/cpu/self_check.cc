@@ -119,8 +119,11 @@ class Checker {
   void check_scales() {
     for (const Scaling scaling : {kOneScale, kRowScales, kBlocks, kMx}) {
       for (const bool along_k : {true, false}) {
-        for (const auto& [m, lhs] :
-             {std::pair{kFew, kBF16}, {kFew, kF32}, {kSome, kBF16}, {kMore, kF32}, {kMany, kE4M3FN}}) {
+        for (const auto& [m, lhs] : {std::pair{kFew, kBF16},
+                                     {kFew, kF32},
+                                     {kSome, kBF16},
+                                     {kMore, kF32},
+                                     {kMany, kE4M3FN}}) {
           Trial trial = product(m, 35, 270, lhs, kE4M3FN, along_k);
           add_scale(trial, "rhs", scaling, along_k);
           if (is_fp8(lhs)) add_scale(trial, "lhs", {scaling.dtype, 1, scaling.k}, true);

@@ -65,7 +65,7 @@ inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
                                          .staged_rows = 12,
                                          .staged_rows_bf16 = 7,
                                          .stream_rows = 12,
-.paired_stream_rows = 24,
+                                         .paired_stream_rows = 24,
                                          .multiplies_per_byte = 8};
 
 // Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1.

@@ -124,7 +124,9 @@ JAX_FP8_INLINE void pair_group(const char* first, const char* second, float* out
   if constexpr (is_fp8(kType)) {
     const U8 codes = load_halves(first, second);
     // Interleaves the rows, and deals the codes out so that to_bf16 leaves them in order.
-    constexpr auto kSource = [](int i) { return i % 2 * kGroup + i / 8 % 2 * 16 + i / 16 * 4 + i % 8 / 2; };
+    constexpr auto kSource = [](int i) {
+      return i % 2 * kGroup + i / 8 % 2 * 16 + i / 16 * 4 + i % 8 / 2;
+    };
     to_bf16<kType>(shuffle<kSource>(codes, codes), pairs);
   } else {
     const U16 a = load<U16>(first), b = load<U16>(second);
@@ -145,7 +147,8 @@ void pair_rows(const Window& window, int64_t rows, const Words& words) {
       const int64_t stride = from.stride * size_of(kType), bytes = from.cols * size_of(kType);
       float* out = to.data + row / 2 * to.row_stride;
       int64_t done = 0;
-      for (; row + 1 < from.rows && done + kBytes <= bytes; done += kBytes, out += to.group_stride) {
+      for (; row + 1 < from.rows && done + kBytes <= bytes;
+           done += kBytes, out += to.group_stride) {
         pair_group<kType>(first + done, first + stride + done, out);
       }
       for (; done < bytes; done += kBytes, out += to.group_stride) {

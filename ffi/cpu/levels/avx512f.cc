@@ -11,7 +11,7 @@ using Avx512Decoder = HalfDecoder<Avx512, kType>;
 
 }  // namespace
 
-extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) = 
+extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) =
     shared_kernels<Avx512Decoder, BroadcastStep<accumulate, accumulate_word>>();
 
 }  // namespace jax_fp8::cpu

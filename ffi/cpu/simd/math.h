@@ -29,11 +29,14 @@ struct Exponential {
   F32 fraction;
 };
 
-JAX_FP8_INLINE Exponential split_exponential(F32 x) {
+// Of x + rest, for a small `rest` that the sum would round away.
+template <typename... Rest>
+JAX_FP8_INLINE Exponential split_exponential(F32 x, Rest... rest) {
   constexpr float kRounder = 0x1.8p23f;
-  const F32 shifted = multiply_add(x, splat(1.44269504f), splat(kRounder));
+  const F32 shifted = multiply_add((x + ... + rest), splat(1.44269504f), splat(kRounder));
   const F32 n = shifted - kRounder;
-  const F32 r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  const F32 r =
+      multiply_add(n, splat(-kLn2Low), (multiply_add(n, splat(-kLn2High), x) + ... + rest));
   const F32 p = polynomial(r, 0.000198495196f, 0.00139335881f, 0.00833337288f, 0.0416664667f,
                            0.166666672f, 0.5f);
   return {(I32)((U32)shifted - bits_of(kRounder)), multiply_add(r * r, p, r)};
@@ -89,15 +92,18 @@ JAX_FP8_INLINE F32 log1p(F32 x) {
 }
 
 JAX_FP8_INLINE F32 erfc_of_positive(F32 x) {
+  // Past this, e^(-x^2) is under the smallest normal.
+  constexpr float kUnderflow = 9.345f;
   x = lesser(splat(10), x);
   const F32 t = 2 / (x + 2);
   const F32 p =
       polynomial(t - 0.5f, 0.0132312179f, -0.0684530661f, 0.0461833775f, 0.0975561067f, -0.102936f,
                  -0.17203714f, 0.145742461f, 0.558943391f, 0.687160969f, 0.510791361f);
-  // exp magnifies an error in x^2, so square a short part exactly and correct for the rest.
+  // exp magnifies an error in x^2, so square a short part exactly and keep the rest apart.
   const F32 high = (F32)((U32)x & 0xFFFFF000);
-  const F32 correction = polynomial((high - x) * (high + x), 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f);
-  return t * p * correction * exp(-high * high);
+  const auto [n, fraction] = split_exponential(-high * high, (high - x) * (high + x));
+  const F32 factor = t * p;
+  return x > kUnderflow ? F32{} : multiply_add(factor, fraction, factor) * two_to_the(n);
 }
 
 JAX_FP8_INLINE F32 erfc(F32 x) {

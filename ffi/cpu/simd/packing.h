@@ -85,16 +85,19 @@ JAX_FP8_INLINE void transpose_square(F32 (&v)[kLanes]) {
 void transpose(const Window& window, const Words& words) {
   const Window from = window;
   const Words to = words;
-  for (int64_t row = 0; row < from.rows; row += kLanes) {
-    const float* in = static_cast<const float*>(from.data) + row * from.stride;
-    float* out = to.data + row / kGroup * to.group_stride + row % kGroup;
+  // A whole group at a time, so that a panel is written in address order.
+  for (int64_t first = 0; first < from.rows; first += kGroup) {
     for (int64_t col = 0; col < from.cols; col += kLanes) {
-      F32 square[kLanes];
-      JAX_FP8_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = load(in + i * from.stride + col);
-      transpose_square(square);
-      JAX_FP8_UNROLL
-      for (int i = 0; i < kLanes; ++i) store(out + (col + i) * to.row_stride, square[i]);
+      for (int64_t row = first; row < lesser(first + kGroup, from.rows); row += kLanes) {
+        const float* in = static_cast<const float*>(from.data) + row * from.stride + col;
+        float* out = to.data + first / kGroup * to.group_stride + col * to.row_stride + row - first;
+        F32 square[kLanes];
+        JAX_FP8_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load(in + i * from.stride);
+        transpose_square(square);
+        JAX_FP8_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(out + i * to.row_stride, square[i]);
+      }
     }
   }
 }

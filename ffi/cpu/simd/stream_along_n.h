@@ -23,7 +23,8 @@ JAX_FP8_INLINE void sweep(const StreamArgs& args, int64_t row, int64_t k, int64_
     // The next sweep's lines go to L2. In L1 they would push out the sums.
     JAX_FP8_UNROLL
     for (int d = kRowsPerSweep; d < 2 * kRowsPerSweep; ++d) {
-      for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(weight + d * stride + line, 0, 2);
+      for (int line = 0; line < kBytes; line += 64)
+        __builtin_prefetch(weight + d * stride + line, 0, 2);
     }
     F32 sums[kRows][4];
     JAX_FP8_UNROLL

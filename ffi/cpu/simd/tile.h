@@ -56,7 +56,8 @@ struct BroadcastStep {
       JAX_FP8_UNROLL
       for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + k * kGroup + v * kLanes);
       JAX_FP8_UNROLL
-      for (int i = 0; i < kRows; ++i) multiply_row(i, strip[i * kStripStride + k], columns, sums[i]);
+      for (int i = 0; i < kRows; ++i)
+        multiply_row(i, strip[i * kStripStride + k], columns, sums[i]);
     }
   }
 
