@@ -1,7 +1,9 @@
-"""A mixture of experts by one grouped product, beside a PyTorch loop and `lax.ragged_dot`."""
+"""One grouped product for all experts, beside a PyTorch loop in f32 or bf16, and `lax.ragged_dot`."""
 
+import functools
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +14,7 @@ from jax import lax
 
 import jax_fp8 as fp8
 from benchmarks.limits import Limits
-from benchmarks.products import check_product, random_bf16, to_torch
+from benchmarks.products import Case, check_product, random_bf16, to_torch
 from benchmarks.timing import interleaved, print_table
 
 EXPERTS, K, N = 64, 2048, 1408
@@ -20,9 +22,9 @@ EXPERTS, K, N = 64, 2048, 1408
 
 def row(weights: jax.Array, active: int, rows: int, limits: Limits) -> tuple[Any, ...]:
     """`weights` is [expert, N, K]. Each call picks other experts, so that they come from memory."""
-    x, stack = random_bf16(1, active * rows, K), to_torch(weights)
+    x = random_bf16(1, active * rows, K)
     quantized = fp8.quantize(weights.transpose(0, 2, 1), block=(1, None, 1))
-    experts, inputs = fp8.prepack(quantized, 1), to_torch(x).split(rows)
+    experts = fp8.prepack(quantized, 1)
     choices = np.arange(EXPERTS).reshape(-1, active)
     sizes = [jnp.zeros(EXPERTS, jnp.int32).at[chosen].set(rows) for chosen in choices]
     grouped = jax.jit(fp8.ragged_dot)
@@ -31,12 +33,16 @@ def row(weights: jax.Array, active: int, rows: int, limits: Limits) -> tuple[Any
 
     next_sizes, next_choice = itertools.cycle(sizes), itertools.cycle(choices.tolist())
 
-    def loop() -> torch.Tensor:
+    def loop(inputs: Sequence[torch.Tensor], stack: torch.Tensor) -> torch.Tensor:
         pairs = zip(inputs, next(next_choice), strict=True)
         return torch.cat([torch.nn.functional.linear(part, stack[e]) for part, e in pairs])
 
-    cases = {"ours": lambda: grouped(x, experts, next(next_sizes)), "loop": loop}
+    cases: dict[str, Case] = {"ours": lambda: grouped(x, experts, next(next_sizes))}
+    for name, dtype in ("bf16", torch.bfloat16), ("f32", torch.float32):
+        inputs, stack = to_torch(x).to(dtype).split(rows), to_torch(weights).to(dtype)
+        cases[name] = functools.partial(loop, inputs, stack)
     seconds = interleaved(cases | limits.cases, patience=10)
+    rival = min(seconds["bf16"], seconds["f32"])
 
     args = x, weights.transpose(0, 2, 1), sizes[0]
     stock = jax.jit(lax.ragged_dot).lower(*args).compile()
@@ -45,9 +51,9 @@ def row(weights: jax.Array, active: int, rows: int, limits: Limits) -> tuple[Any
     return (
         f"{active} active, {rows} a group",
         seconds["ours"] * 1e3,
-        seconds["loop"] * 1e3,
+        rival * 1e3,
         (time.perf_counter() - start) * 1e3,
-        seconds["loop"] / seconds["ours"],
+        rival / seconds["ours"],
         limits.share(seconds, "ours", active * N * K, 2 * active * rows * N * K),
     )
 

@@ -1,4 +1,4 @@
-"""Rows from 1 to 4096 against real models' weights, to find cliffs. It also draws the plot."""
+"""Rows from 1 to 1024 against real models' weights, to find cliffs. It also draws the plot."""
 
 import argparse
 import itertools
@@ -17,7 +17,7 @@ WEIGHTS = {
     "DeepSeek": (2048, 7168),
     "odd": (3001, 1531),
 }
-ROWS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 64, 127, 129, 256, 1024, 4096)
+ROWS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 64, 127, 129, 256, 1024)
 # More rows in this much less time is a cliff, and not noise.
 CLIFF = 0.85
 OWN = {
@@ -27,6 +27,8 @@ OWN = {
     "128-blocks": ("blockwise", "nk"),
     "MXFP8": ("mxfp8", "nk"),
 }
+# Each is the faster of its layouts.
+PEERS = "XLA f32", "XLA bf16", "PyTorch f32", "PyTorch bf16"
 Sweep = dict[int, dict[str, float]]
 
 
@@ -36,11 +38,16 @@ def sweep(n: int, k: int) -> Sweep:
     makers = {
         name: products.ours(quantized(w, recipe), layout) for name, (recipe, layout) in OWN.items()
     }
-    makers |= {"XLA bf16": products.xla(w, "kn"), "PyTorch bf16": products.pytorch(w)}
+    makers |= products.rivals(w)
     cases = {(m, name): make(random_bf16(0, m, k)) for m in ROWS for name, make in makers.items()}
     # One interleaved run for all rows, so that a noisy minute does not look like a cliff.
     seconds = interleaved(cases, rounds=5, patience=1)
-    return {m: {name: seconds[m, name] for name in makers} for m in ROWS}
+    times: Sweep = {}
+    for m in ROWS:
+        times[m] = {name: seconds[m, name] for name in OWN}
+        for peer in PEERS:
+            times[m][peer] = min(seconds[m, name] for name in makers if name.startswith(peer))
+    return times
 
 
 def cliffs(times: Sweep) -> list[str]:
@@ -61,7 +68,7 @@ def plot(sweeps: dict[str, Sweep], path: Path) -> None:
             label = f"jax_fp8, {name}" if name in OWN else name
             panel.loglog(ROWS, [times[m][name] * 1e3 for m in ROWS], label=label, **style)
         panel.set(title="{}: N = {}, K = {}".format(model, *WEIGHTS[model]), ylabel="ms")
-        panel.set_xticks([4**i for i in range(7)], [4**i for i in range(7)])
+        panel.set_xticks([4**i for i in range(6)], [4**i for i in range(6)])
         panel.grid(alpha=0.3)
     figure.supxlabel("rows of bf16 activations (M); lower is faster", fontsize="medium")
     panels[0].legend(fontsize="small")

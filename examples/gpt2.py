@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 import jax_fp8 as fp8
 from examples.gpt2_model import Config, Params, empty_cache, forward, make_params, random_tensors
 from examples.model_files import load_config, load_tokenizer, model_file
+from jax_fp8 import _native
 
 MODEL = "openai-community/gpt2"
 PROMPT = "The best way to make a computer program faster is"
@@ -160,7 +161,7 @@ def main() -> None:
         weights = load_weights(options.model) if options.model else released_or_random_weights()
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    print(weights.label)
+    print(f"{weights.label}, at the CPU level {_native.cpu_level()}")
     for stacked in (False, True):
         compare(weights, stacked, options.tokens, options.rounds)
 

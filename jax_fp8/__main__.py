@@ -49,8 +49,8 @@ def _round_trip() -> bool:
 _CHECKS: tuple[Callable[[], bool], ...] = (
     functools.partial(_product, 1, BF16, 0),
     functools.partial(_product, 1, BF16, 1),
-    functools.partial(_product, 7, BF16, 0),
     # f32 by a format with infinities stays in f32 at every level.
+    functools.partial(_product, 9, F32, 0, E5M2),
     functools.partial(_product, 100, F32, 0, E5M2),
     functools.partial(_product, 100, E4M3FN, 0),
     _reductions,

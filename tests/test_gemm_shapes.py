@@ -11,6 +11,7 @@ import jax_fp8 as fp8
 from tests.support import (
     BF16,
     E4M3FN,
+    E5M2,
     E8M0,
     F16,
     F32,
@@ -139,7 +140,7 @@ def test_infinities_and_nan_in_a_wide_operand(level, dtype, m):
     [
         ("mk,nk->mn", 1, BF16, "stream_nk"),
         ("mk,kn->mn", 4, F32, "stream_kn"),
-        ("mk,nk->mn", 7, BF16, "staged_nk"),
+        ("mk,nk->mn", 9, F32, "staged_nk"),
         ("mk,nk->mn", 100, BF16, "blocked"),
     ],
 )
@@ -148,7 +149,8 @@ def test_kernel_choice(level, spec, m, dtype, kernel):
         pytest.skip("names the CPU's kernels")
     if kernel == "blocked":
         kernel += "_bf16" if level.removesuffix("-model") in ("avx512", "amx") else "_f32"
-    x, w = normal(0, (m, 256), dtype), random_fp8(1, (256, 256))
+    # f32 by a format with infinities stays in f32 at every level.
+    x, w = normal(0, (m, 256), dtype), random_fp8(1, (256, 256), dtype=E5M2)
     with launches() as seen:
         fp8.einsum(spec, x, w).block_until_ready()
     assert seen == {kernel: 1}

@@ -76,19 +76,24 @@ GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t c
             weight.scale.cols.run() ? 512 : 4096};
   }
   const bool paired = streams_in_pairs(p, swapped, kernels);
+  // A task that reads many rows again takes more of the weight.
+  const int64_t wide_task =
+      even_piece(cols, std::clamp<int64_t>(ceil_div(cols, 4 * threads), 32, 128), 16);
   if (rows > kernels.tuning.stream_rows && !paired) {
-    // Every task reads all the rows again, so it takes more of the weight.
-    const int64_t task_cols = std::clamp<int64_t>(ceil_div(cols, 4 * threads), 32, 128);
-    return {Kernel::kStagedAlongK, swapped, rows, even_piece(cols, task_cols, 16), 8 << 10};
+    return {Kernel::kStagedAlongK, swapped, rows, wide_task, 8 << 10};
+  }
+  constexpr int64_t kLongestStep = 16 << 10;
+  if (rows > kMaxStreamRows && p.k > kLongestStep) {
+    // Every task packs the rows again. Its later passes must still find the weight in L2.
+    return {Kernel::kStreamAlongK, swapped, rows, wide_task, kLongestStep / 4, paired};
   }
   // Long tasks stream best, and several a thread even the threads out. The few rows are packed
   // once for all of them.
   const int64_t longest = (256 << 10) / std::max<int64_t>(p.k, 1);
   const int64_t task_cols =
       std::clamp<int64_t>(std::min(longest, cols / (kTasksPerThread * threads)), 32, 512);
-  GemmPlan plan{Kernel::kStreamAlongK, swapped, rows, even_piece(cols, task_cols, 16), 16 << 10};
-  plan.paired = paired;
-  return plan;
+  return {Kernel::kStreamAlongK,           swapped,      rows,
+          even_piece(cols, task_cols, 16), kLongestStep, paired};
 }
 
 // Strips are packed along K by every tile that uses them, and panels across K, once. So the larger

@@ -17,10 +17,10 @@ struct GemmPlan {
   bool swapped = false;  // The strip operand is the rhs, so tiles are computed transposed.
   int64_t tile_rows = 0, tile_cols = 0;  // MC and NC
   int64_t k_step = 0;                    // KC
+  bool paired = false;                   // A word is two bf16.
   // The panels are packed once for all tiles, and not by each.
   bool shares_panels = false;
 
-  bool paired = false;                   // A word is two bf16.
   int strip_terms = 1, panel_terms = 1;  // bf16 terms that each operand is split into.
   int64_t scaled_run = 0;                // If not 0, the sums of each such run of K are scaled.
 

@@ -19,7 +19,7 @@ using Target = Trial::Target;
 constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
 // Rows that reach a stream kernel and the blocked ones at every level. Each level takes one of the
 // other two counts of f32 rows to its staged kernel.
-constexpr int64_t kFew = 1, kSome = 6, kMore = 17, kMany = 27;
+constexpr int64_t kFew = 1, kSome = 6, kMore = 9, kMany = 27;
 
 // A block size of 0 is the whole axis.
 struct Scaling {
@@ -129,6 +129,10 @@ class Checker {
           if (is_fp8(lhs)) add_scale(trial, "lhs", {scaling.dtype, 1, scaling.k}, true);
           check(trial);
         }
+        // f32 by a format with infinities stays in f32 at every level.
+        Trial in_f32 = product(kMany, 35, 270, kF32, kE5M2, along_k);
+        add_scale(in_f32, "rhs", scaling, along_k);
+        check(in_f32);
       }
     }
     check(product(33, 33, 1060, kBF16, kE4M3FN, true));

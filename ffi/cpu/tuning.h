@@ -64,7 +64,7 @@ inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
                                          .narrow_slice_words = 256,
                                          .staged_rows = 12,
                                          .staged_rows_bf16 = 7,
-                                         .stream_rows = 12,
+                                         .stream_rows = 8,
                                          .paired_stream_rows = 24,
                                          .multiplies_per_byte = 8};
 

@@ -43,7 +43,8 @@ LEVEL_TEST(one_row_streams_and_many_are_blocked) {
   CHECK(check(random_product({1, 200, 100, {true, true}}), level) == just(Kernel::kStreamAlongK));
   CHECK(check(random_product({1, 200, 100, {true, false}}), level) == just(Kernel::kStreamAlongN));
   CHECK(check(random_product({200, 1, 100, {true, true}}), level) == just(Kernel::kStreamAlongK));
-  CHECK(check(random_product({6, 200, 100, {true, true}}), level) == just(Kernel::kStagedAlongK));
+  CHECK(check(random_product({9, 200, 100, {true, true}, kF32, kE5M2}), level) ==
+        just(Kernel::kStagedAlongK));
   CHECK(check(random_product({150, 150, 20}), level) == blocked(level));
   CHECK(check(random_product({150, 150, 20, {}, kF32, kE5M2}), level) == just(Kernel::kBlockedF32));
 }
@@ -54,6 +55,8 @@ LEVEL_TEST(row_counts) {
     for (int64_t m = 1; m <= 40; ++m) {
       const DType lhs = m % 2 == (guard == Guard::kAfter) ? kBF16 : kE4M3FN;
       launches |= check(random_product({m, 45 + m % 5, 35 + m % 32, layout, lhs}), level);
+      if (m > 25) continue;
+      launches |= check(random_product({m, 29, 70, layout, kF32, kE5M2}), level);
     }
     for (const int64_t m : {63, 65, 97, 129}) {
       launches |= check(random_product({m, 133, 9, layout}), level);

@@ -92,15 +92,20 @@ LEVEL_TEST(no_more_threads_than_the_bytes_can_feed) {
 }
 
 LEVEL_TEST(scratch_is_a_few_cache_blocks_and_one_shared_block) {
-  for (const auto [m, n, k] :
-       {Size{16, 14336, 400000}, {128, 4096, 4096}, {20000, 20000, 2048}, {2048, 2048, 200000}}) {
+  for (const auto [m, n, k] : {Size{16, 14336, 400000},
+                               {24, 4096, 16384},
+                               {128, 4096, 4096},
+                               {20000, 20000, 2048},
+                               {2048, 2048, 200000}}) {
     for (const int64_t threads : {1, 2, 16, 128}) {
       const Schedule schedule = schedule_of(m, n, k, level.kernels, threads);
       const int64_t mebibytes = std::clamp<int64_t>(threads, 8, 64);
       CHECK(schedule.shared_floats * 4 <= mebibytes << 20);
       for (const Section& s : schedule.sections) {
-        const int64_t floats = cpu::blocked_scratch(s.plan, k, level.kernels.group) +
-                               s.plan.tile_rows * s.plan.tile_cols;
+        const int64_t floats =
+            s.plan.tile_rows * s.plan.tile_cols +
+            (s.plan.streams() ? cpu::stream_scratch(s.plan, k)
+                              : cpu::blocked_scratch(s.plan, k, level.kernels.group));
         CHECK(floats * 4 <= (1 << 20) + 2 * level.kernels.tuning.caches.l2, m, " by ", n);
       }
     }

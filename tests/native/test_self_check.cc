@@ -45,8 +45,7 @@ void disable(Result (*&kernel)(Arguments...)) {
     CHECK(!verdict_on(k).empty(), #kernel);              \
   }
 
-TEST(it_reaches_every_kernel) {
-  Kernels sound = current_level().kernels;
+void check_reaches_every_kernel(Kernels sound) {
   sound.tuning.fast_subnormals = sound.stream_subnormals.run;
   CHECK_NOTICES(k.widen)
   CHECK_NOTICES(k.widen_scaled)
@@ -67,13 +66,21 @@ TEST(it_reaches_every_kernel) {
   CHECK_NOTICES(k.encode)
   CHECK_NOTICES(k.transpose_bytes)
   if (sound.stream_subnormals.run) CHECK_NOTICES(k.stream_subnormals.run)
-  sound = richest_level().kernels;
   if (!sound.bf16) return;
   CHECK_NOTICES(bf16.tile.run)
   CHECK_NOTICES(bf16.widen)
+  CHECK_NOTICES(bf16.pair_rows)
   CHECK_NOTICES(bf16.pair_terms)
   CHECK_NOTICES(bf16.stream_along_k.run)
   CHECK_NOTICES(bf16.stream_along_k.arrange)
+}
+
+TEST(it_reaches_every_kernel_of_the_best_level) {
+  check_reaches_every_kernel(current_level().kernels);
+}
+
+TEST(it_reaches_every_kernel_of_the_richest_level) {
+  check_reaches_every_kernel(richest_level().kernels);
 }
 
 #ifdef JAX_FP8_MODELS

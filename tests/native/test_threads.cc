@@ -48,7 +48,7 @@ LEVEL_TEST(same_bits_on_a_pool_of_64) {
 // K is long, so the shared block is filled and used several times over.
 TEST(same_bits_when_the_shared_block_is_reused) {
   const Level level = eager(cpu::current_level());
-  const Request request = Product{{random_array(kBF16, {5, 16, 40000}, Values::kReal), {2}, {0}},
+  const Request request = Product{{random_array(kBF16, {5, 32, 40000}, Values::kReal), {2}, {0}},
                                   {random_array(kE4M3FN, {1, 130, 40000}, Values::kReal), {2}, {0}}}
                               .request();
   const auto schedule = cpu::schedule_gemm(describe_gemm(request.call()), level.kernels, 8);
