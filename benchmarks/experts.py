@@ -1,4 +1,4 @@
-"""One grouped product for all experts, beside a PyTorch loop in f32 or bf16, and `lax.ragged_dot`."""
+"""One product for all experts, beside a PyTorch loop in f32 or bf16, and `lax.ragged_dot`."""
 
 import functools
 import itertools

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -44,6 +45,8 @@ def test_the_environment_picks_the_level():
 
 USABLE = [name for name, usable in _native.cpu_levels() if usable]
 BEST = [name for name in USABLE if not name.endswith("-model")][-1]
+if BEST == "avx512" and "GenuineIntel" in Path("/proc/cpuinfo").read_text():
+    BEST = "avx512f"
 
 
 def test_the_default_level_is_the_best_that_the_machine_has():

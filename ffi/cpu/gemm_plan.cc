@@ -44,9 +44,11 @@ bool can_pair(const GemmProblem& p, const Kernels& kernels) {
   return kernels.tuning.splits_f32 && !format_of(other).has_infinity;
 }
 
-bool streams_in_pairs(const GemmProblem& p, bool swapped, const Kernels& kernels) {
+bool streams_in_pairs(const GemmProblem& p, bool swapped, int64_t rows, const Kernels& kernels) {
   const GemmOperand &few = swapped ? p.rhs : p.lhs, &weight = swapped ? p.lhs : p.rhs;
-  return kernels.bf16 && is_fp8(weight.dtype) && bf16_terms(few.dtype, p.wide_precision) == 1 &&
+  // Every pass applies the scales of runs again.
+  const int64_t most = kernels.tuning.paired_stream_rows / (weight.scale.cols.run() ? 2 : 1);
+  return rows <= most && is_fp8(weight.dtype) && bf16_terms(few.dtype, p.wide_precision) == 1 &&
          run_left_to_sums(few) == 0;
 }
 
@@ -56,10 +58,7 @@ bool can_stream(const GemmProblem& p, bool swapped, int64_t rows, const Kernels&
   const int64_t run = weight.scale.cols.run();
   if (!weight.k_contiguous()) return rows <= kMaxStreamRows && run % 8 == 0;
   if (run % kernels.chunk != 0 && !(run == kMxRun && is_fp8(weight.dtype))) return false;
-  // Every pass applies the scales of runs again.
-  if (streams_in_pairs(p, swapped, kernels)) {
-    return rows <= kernels.tuning.paired_stream_rows / (run ? 2 : 1);
-  }
+  if (streams_in_pairs(p, swapped, rows, kernels)) return true;
   if (can_pair(p, kernels)) return rows <= kernels.tuning.staged_rows_bf16;
   // A blocked product pays for whole vectors of rows, and is a quarter faster when they are full.
   return rows <= kernels.tuning.staged_rows || 5 * rows <= 4 * round_up(rows, kernels.group / 2);
@@ -75,7 +74,7 @@ GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t c
     return {Kernel::kStreamAlongN, swapped, rows, round_up(ceil_div(cols, pieces), 64),
             weight.scale.cols.run() ? 512 : 4096};
   }
-  const bool paired = streams_in_pairs(p, swapped, kernels);
+  const bool paired = streams_in_pairs(p, swapped, rows, kernels);
   // A task that reads many rows again takes more of the weight.
   const int64_t wide_task =
       even_piece(cols, std::clamp<int64_t>(ceil_div(cols, 4 * threads), 32, 128), 16);

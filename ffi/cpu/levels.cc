@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -94,10 +95,12 @@ bool passes_check(const Level& level) {
   return *verdict;
 }
 
-// `level`, or the first below it that runs here and passes.
-const Level* first_sound(const Level* level) {
-  while (level != levels().data() && !(level->usable() && passes_check(*level))) --level;
-  return level;
+// The best level under `end` that runs here, pays and passes.
+const Level* best_below(const Level* end) {
+  for (const Level* level = end - 1; level > levels().data(); --level) {
+    if (level->usable() && level->pays && passes_check(*level)) return level;
+  }
+  return levels().data();
 }
 
 std::atomic<const Level*> selected = nullptr;
@@ -115,7 +118,9 @@ std::span<const Level> levels() {
 #ifdef JAX_FP8_X86
       {"avx2", tuned(kAvx2Kernels, avx2_tuning()), has_avx2},
       {"avx512f", tuned(kAvx512fKernels, kAvx512fTuning), has_avx512f},
-      {"avx512", tuned(kAvx512fKernels, kAvx512Tuning, &kAvx512Bf16Kernels), has_avx512},
+      // On Intel's cores vdpbf16ps does half the work of f32 multiply-adds in the same time.
+      {"avx512", tuned(kAvx512fKernels, kAvx512Tuning, &kAvx512Bf16Kernels), has_avx512,
+       !__builtin_cpu_is("intel")},
       {"amx", tuned(kAvx512fKernels, kAmxTuning, &kAmxKernels), has_amx},
 #else
       {"avx2", {}, never},
@@ -136,14 +141,17 @@ std::span<const Level> levels() {
 const Level& current_level() {
   if (const Level* level = selected.load()) return *level;
   static const Level* best =
-      first_sound(&*std::prev(std::ranges::find_if(levels(), &Level::is_model)));
+      best_below(std::to_address(std::ranges::find_if(levels(), &Level::is_model)));
   return *best;
 }
 
 void select_level(std::string_view name) {
   const auto level = std::ranges::find(levels(), name, &Level::name);
   const bool known = level != levels().end();
-  if (known && level->usable()) return selected.store(first_sound(&*level));
+  if (known && level->usable()) {
+    const bool sound = level == levels().begin() || passes_check(*level);
+    return selected.store(sound ? &*level : best_below(&*level));
+  }
   std::string usable;
   for (const Level& each : levels()) {
     if (each.usable()) usable.append(usable.empty() ? "" : ", ").append(each.name);

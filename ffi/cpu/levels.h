@@ -12,6 +12,8 @@ struct Level {
   std::string_view name;
   Kernels kernels;
   bool (*usable)();
+  // Whether it beats the level below on this CPU. If not, it is used only when it is named.
+  bool pays = true;
 
   bool is_model() const { return name.ends_with("-model"); }
 };

@@ -68,13 +68,13 @@ inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
                                          .paired_stream_rows = 24,
                                          .multiplies_per_byte = 8};
 
-// Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1.
+// Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1. Few rows stream
+// in f32, since vdpbf16ps is slow here.
 inline constexpr Tuning kAmxTuning = {.caches = {48 << 10, 2 << 20},
                                       .slice_words = 256,
                                       .narrow_slice_words = 256,
                                       .staged_rows = 12,
                                       .staged_rows_bf16 = 7,
-                                      .paired_stream_rows = 8,
                                       .multiplies_per_byte = 32,
                                       .splits_f32 = true};
 

@@ -50,7 +50,7 @@ std::string error_from_selecting(std::string_view name) {
 TEST(the_default_is_the_best_level_that_the_cpu_allows) {
   std::string_view best;
   for (const Level& level : cpu::levels()) {
-    if (!level.is_model() && level.usable()) best = level.name;
+    if (!level.is_model() && level.usable() && level.pays) best = level.name;
   }
   CHECK(cpu::current_level().name == best, cpu::current_level().name);
   // Under an emulator, the caller knows the answer.
