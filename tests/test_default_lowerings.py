@@ -73,7 +73,9 @@ def run_as(monkeypatch):
         assert not seen
         return result, " ".join(used) or "reference"
 
-    yield run
+    # Under `make test-gpu` too: one GPU cannot run another's spelling, and may abort on it.
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield run
     jax.clear_caches()
 
 
@@ -101,6 +103,7 @@ def check(result, exact, size, k, roundings):
 
 ONE, MXFP8 = (None,), (MX, E4M3FN, E8M0)
 # name: device, rows, lhs, rhs, result, precision, spelling, roundings to bf16 before the result's.
+# An f32 that is cut to two bf16 terms loses up to 2^-15, which counts as 2^-7 of a rounding.
 PRODUCTS = {
     "one scale": ("H100", 40, ONE, ONE, BF16, None, "scaled_after", 2),
     "one scale, f32": ("L40S", 40, ONE, (None, E5M2), F32, None, "scaled_after", 0),
@@ -193,7 +196,7 @@ def test_any_axes(run_as, device, formula, sizes, lhs, rhs, spelling):
         (BF16, (1, None, 1), BF16, "scaled_after", 1),
         ((ROWS,), (1, None, None), F32, "scaled_after", 0),
         (ONE, None, F32, "scaled_after", 0),
-        (F32, (2, None, 8), F32, "scaled_after", 0),
+        (F32, (2, None, 8), F32, "scaled_after", 2**-7),
         ((TILES,), (1, 128, 8), BF16, "dequantized", 2),
     ],
 )
@@ -226,6 +229,34 @@ def test_steps_run_in_bf16_only_as_far_as_they_were_written_so(run_as):
 
     result, used = run_as("H100", fp8.rewrite(layer, strict=True), x, w, np.full(40, 2, BF16))
     assert used == "scaled_after" and (result == 66 + fine).all()
+
+
+def test_high_does_not_multiply_the_scales_together(run_as):
+    """Their product is below f32's range, and the result is within it."""
+    x = fp8.Fp8Array(np.full((40, 64), 256, E4M3FN), np.float32(2.0**-70))
+    product = functools.partial(fp8.dot, precision="high", preferred_element_type=F32)
+    result, used = run_as("H100", lambda x, w: product(x, w.T), x, x)
+    assert used == "scaled_after" and (f64(result) == 2.0**-118).all()
+
+
+def test_high_does_not_round_the_scale_of_a_side(run_as):
+    x = np.zeros((40, 64), E4M3FN)
+    # 7 times this rounds to 7.03125 in bf16, and to 7 if the scale is rounded first.
+    side = fp8.Fp8Array(np.full((40, 40), 7, E4M3FN), np.float32(1 + 2.0**-8), None, BF16)
+
+    def layer(x, side):
+        return jnp.dot(x, x.T, precision="high", preferred_element_type=BF16) + side
+
+    result, used = run_as("H100", fp8.rewrite(layer, strict=True), x, side)
+    assert used == "scaled_after" and (result == 7.03125).all()
+
+
+def test_a_product_written_in_fp8_is_rounded_once(run_as):
+    """Its sum is just above 17, a tie in e4m3fn, to which bf16 would round it."""
+    x, w = np.zeros((40, 64), E4M3FN), np.ones((64, 40), E4M3FN)
+    x[:, :3] = [16, 1, 2.0**-6]
+    result, used = run_as("H100", fp8.rewrite(lambda x, w: (x @ w).astype(BF16)), x, w)
+    assert used == "scaled_after" and (result == 18).all()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from jax_fp8.blocks import broadcast_block, inverse, permuted
 from jax_fp8.epilogue import Epilogue, Result, magnitude_bits
 from jax_fp8.formats import BF16, F32, is_fp8
 from jax_fp8.operand import Operand
-from jax_fp8.precision import allows_quantizing, needs_fp8_operands, precision_name
+from jax_fp8.precision import allows_quantizing, favours_speed, needs_fp8_operands, precision_name
 from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.batching import is_batched, to_front
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
@@ -91,7 +91,9 @@ class Gemm(KernelOp, name="fp8_gemm"):
             operands = [_rounded_to_bf16(each) for each in operands]
             contraction = contraction.replace(precision=lax.Precision.DEFAULT, promoted=True)
         if allows_quantizing(contraction.precision) and not any(0 in x.shape for x in operands):
-            in_bf16 = self.epilogue.bf16_values > 0
+            # Steps that follow a bf16 product run in bf16, which would round a side's scale.
+            rounds_freely = favours_speed(contraction.precision) or not self.epilogue.steps
+            in_bf16 = self.epilogue.bf16_values > 0 and rounds_freely
             product = XlaProduct(device, contraction, operands, group_sizes, in_bf16).value()
             if product is not None:
                 return self.epilogue.evaluate(product, sides)

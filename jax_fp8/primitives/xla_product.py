@@ -5,6 +5,7 @@ that docs/numerics.md lists, and tests/gpu_compile holds each to what XLA makes 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class XlaProduct:
     contraction: Contraction
     operands: Sequence[Operand]
     group_sizes: Array | None
-    # Whether the program wrote this product in bf16.
+    # Whether the product may come back in bf16.
     in_bf16: bool
 
     def value(self) -> Array | None:
@@ -153,7 +154,9 @@ class XlaProduct:
         runs = math.prod(grid_shape(k_shape, self._k_block()))
         partial_bytes = self._rows() * runs * self._narrowest_dtype().itemsize
         if not self._may_round() and not self._dequantizes_exactly():
+            # The other way is then the reference, which widens to f32.
             return partial_bytes <= F32.itemsize * math.prod(k_shape)
+        # An older GPU's dot has its weight widened in memory anyway. One row needs no dot.
         reads_fp8 = not self.device.before(ADA if self._both_fp8() else HOPPER)
         pays = partial_bytes <= BF16.itemsize * math.prod(k_shape)
         return pays and (reads_fp8 or self._rows() == 1)
@@ -167,6 +170,9 @@ class XlaProduct:
         wide = {each for each in dtypes if not is_fp8(each)}
         if wide:
             common = F32 if len(wide) > 1 else wide.pop()
+            if axes.grouped and common == F32 and self._may_round():
+                # XLA copies the rows once for each expert, which in f32 takes twice the memory.
+                return self._bf16_product([self._bf16_terms(x) for x in arrays], F32)
             widened = [x.astype(common) for x in arrays]
             return self._wide_dot(axes, widened, dtype if common == BF16 else F32)
 
@@ -193,8 +199,10 @@ class XlaProduct:
 
     def _scaled_after(self) -> Array:
         """For scales that are constant along K."""
-        widens = not self._suits_cublas()
-        codes = [(kept_casts.for_dot(x) if widens else x).codes() for x in self.operands]
+        if self._suits_cublas():
+            codes = [x.codes() for x in self.operands]
+        else:
+            codes = [kept_casts.for_dot(x).codes() for x in self.operands]
         scaled = [side for side in (LHS, RHS) if self.operands[side].scale is not None]
         if not scaled:
             return self._multiply(self.contraction, codes, BF16 if self.in_bf16 else F32)
@@ -202,7 +210,9 @@ class XlaProduct:
             product = self._multiply(self.contraction, codes, self._narrowest_dtype())
             return self._scale_groups(product.astype(F32))
         scales = [self.contraction.outer_scale(side, self.operands) for side in scaled]
-        if self._both_fp8() and all(each.size == 1 for each in scales):
+        scalars = self._both_fp8() and all(each.size == 1 for each in scales)
+        # The product of two scales is rounded, and can leave f32's range.
+        if scalars and (self._may_round() or len(scales) == 1):
             # XLA folds one scalar of the product's dtype into cuBLASLt's call.
             product = self._multiply(self.contraction, codes, self._narrowest_dtype())
             scalar = functools.reduce(jnp.multiply, scales).reshape(())
@@ -248,10 +258,11 @@ class XlaProduct:
         codes = [_split_into_runs(keep(x).codes(), k_block) for x in operands]
         sums = self._multiply(by_run, codes, self._narrowest_dtype()).astype(F32)
 
+        # The axes of the sums are (batch, runs, the lhs's rows, the rhs's rows).
         runs = range(batch, batch + depth)
-        middle = depth + starts[LHS]
-        others = range(middle, sums.ndim), range(runs.stop, middle)
-        for operand, start, other_rows in zip(operands, starts, others, strict=True):
+        lhs_rows = range(runs.stop, depth + starts[LHS])
+        rhs_rows = range(lhs_rows.stop, sums.ndim)
+        for operand, start, other_rows in zip(operands, starts, (rhs_rows, lhs_rows), strict=True):
             if (scales := operand.scales) is not None:
                 kept = [None if n == 1 else 1 for n in scales.values.shape[:start]]
                 values = scales.refine((*kept, *k_block)).values.astype(F32)
@@ -261,15 +272,28 @@ class XlaProduct:
 
     def _dequantized(self) -> Array:
         """A bf16 product of the operands' values."""
-        lhs, rhs = (self._bf16_terms(x) for x in self.operands)
-        dtype = BF16 if self.in_bf16 and len(lhs) == len(rhs) == 1 else F32
-        first, *rest = (self._wide_dot(self.contraction, [a, b], dtype) for a in lhs for b in rhs)
-        return sum(rest, first)
+        terms = []
+        for operand in self.operands:
+            value = kept_casts.for_loop(operand).widened()
+            narrow = operand.is_fp8 or operand.data.dtype == BF16
+            terms.append(self._bf16_terms(value.astype(BF16) if narrow else value))
+        one_product = all(len(each) == 1 for each in terms)
+        return self._bf16_product(terms, BF16 if self.in_bf16 and one_product else F32)
 
-    def _bf16_terms(self, operand: Operand) -> list[Array]:
-        """An f16 or f32 takes two, to keep TF32's accuracy. A TPU's own default takes one."""
-        value = kept_casts.for_loop(operand).widened()
-        if operand.is_fp8 or operand.data.dtype == BF16 or self.device.platform == "tpu":
+    def _bf16_product(self, terms: Sequence[Sequence[Array]], dtype: np.dtype) -> Array:
+        """Each term of the lhs by each of the rhs, summed."""
+        first, *rest = itertools.product(*terms)
+        total = self._wide_dot(self.contraction, first, dtype)
+        for pair in rest:
+            if self.contraction.grouped:
+                # One product after the other, so that they share their temporary memory.
+                total, pair = lax.optimization_barrier((total, pair))
+            total += self._wide_dot(self.contraction, pair, dtype)
+        return total
+
+    def _bf16_terms(self, value: Array) -> list[Array]:
+        """An f32 takes two, to keep TF32's accuracy. A TPU's own default takes one."""
+        if value.dtype != F32 or self.device.platform == "tpu":
             return [value.astype(BF16)]
         # Truncation, unlike rounding, cannot overflow.
         bits = lax.bitcast_convert_type(value, jnp.uint32) & np.uint32(0xFFFF0000)

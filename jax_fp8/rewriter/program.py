@@ -29,9 +29,11 @@ class Program:
         )
 
     def note_dtype(self, dtype: np.dtype) -> None:
-        """The dtype in which the newest value was written."""
-        self.has_left_bf16 |= dtype in (F16, F32)
-        is_cast_of_bf16 = is_fp8(dtype) and self.bf16_values == len(self.steps) > 0
+        """Takes the dtype in which the newest value was written, from the product on."""
+        is_product = self.bf16_values == 0
+        if dtype in (F16, F32) or (is_product and dtype != BF16):
+            self.has_left_bf16 = True
+        is_cast_of_bf16 = is_fp8(dtype) and self.bf16_values == len(self.steps)
         if (dtype == BF16 or is_cast_of_bf16) and not self.has_left_bf16:
             self.bf16_values = 1 + len(self.steps)
 

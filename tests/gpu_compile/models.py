@@ -38,6 +38,7 @@ def test_a_rewritten_flax_model_is_no_worse(gpu, triton):
     assert ours.temporary <= stock.temporary + 8 * SLOT  # Scales and their reciprocals.
     if gpu != "A100" and not triton:
         assert '"BIAS_GELU"' in ours.products[0].line and '"BIAS"' in ours.products[1].line
+        assert TOKENS * HIDDEN not in ours.written("bf16")  # The first product writes FP8.
 
 
 def loss(w, x):

@@ -99,11 +99,15 @@ def test_high_does_not_mean_tf32():
 @on_each_gpu
 @pytest.mark.parametrize("lhs", [[TILES], BF16, F32], ids=["tiles", "bf16", "f32"])
 def test_block_scales_with_many_rows(gpu, lhs):
-    compiled = compile_for(gpu, linear, *operands(lhs, [BLOCKS]))
+    rows = 3072  # So that the result's size is neither operand's.
+    compiled = compile_for(gpu, linear, *operands(lhs, [BLOCKS], rows))
     assert compiled.types == {"bf16"}
-    assert not {M * K, N * K} & set(compiled.written("f32")) - {M * N}
-    # An f32 operand is two bf16 terms, and the first one's product waits for the second's.
-    assert compiled.temporary <= BF16_OPERANDS + (lhs is F32) * (2 * M * K + 4 * M * N)
+    assert {rows * K, N * K}.isdisjoint(compiled.written("f32"))
+    allowed = 2 * (rows + N) * K
+    if lhs is F32:
+        # It is two bf16 terms, and the first one's product waits for the second's.
+        allowed += 2 * rows * K + 4 * rows * N
+    assert compiled.temporary <= allowed
 
 
 @pytest.mark.parametrize("gpu", ["H100", "B200"])
@@ -171,15 +175,24 @@ def test_two_gpus_gather_nothing(kind, lhs, rhs, types):
 @on_each_gpu
 @pytest.mark.parametrize(
     ("rows", "lhs", "block"),
-    [(64, None, (1, None, 1)), (4096, ROWS, (1, None, 1)), (4096, TILES, (1, 128, 128))],
+    [
+        (64, BF16, (1, None, 1)),
+        (4096, F32, (1, None, 1)),
+        (4096, [ROWS], (1, None, 1)),
+        (4096, [TILES], (1, 128, 128)),
+    ],
+    ids=str,
 )
 def test_experts(gpu, rows, lhs, block):
     shape, sizes = (64, 2048, 1408), wide(64, dtype="int32")
-    x = quantized((rows, 2048), lhs) if lhs else wide(rows, 2048)
+    x = wide(rows, 2048, dtype=lhs) if lhs in (BF16, F32) else quantized((rows, 2048), *lhs)
     stock = compile_for(gpu, lax.ragged_dot, wide(rows, 2048), wide(*shape), sizes)
     compiled = compile_for(gpu, fp8.ragged_dot, x, quantized(shape, block), sizes)
     assert compiled.types == {"bf16"}
-    assert compiled.temporary <= stock.temporary + 2 * 64 * 2048 * 1408 + SLOT
+    allowed = stock.temporary + 2 * 64 * 2048 * 1408 + SLOT
+    if lhs is F32:
+        allowed += 4 * rows * 1408 + SLOT  # The product of its first term.
+    assert compiled.temporary <= allowed
 
 
 @pytest.mark.parametrize("gpu", ["A100", "H100"])
