@@ -105,6 +105,20 @@ def saved_verdict() -> verdict.Verdict | str:
         return str(error)
 
 
+def __getattr__(name: str) -> dict[str, bool]:
+    """Version 0.1's table of the families that `auto` may use, now read from the verdict."""
+    if name != "PASSED_ON_HARDWARE":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    warnings.warn(
+        f"{name} is deprecated, and setting its flags has no effect; "
+        "run `python -m jax_fp8 tune`, or name a family in JAX_FP8_CUDA",
+        FutureWarning,
+        stacklevel=2,
+    )
+    used = {shape_class.partition(":")[0] for shape_class in _winners()}
+    return {family: family in used for family in ("wgmma", "mma", "reduce", "quantize")}
+
+
 def _winners() -> set[str]:
     saved = saved_verdict()
     return set() if isinstance(saved, str) else saved.winners

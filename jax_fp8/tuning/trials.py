@@ -129,15 +129,20 @@ class Product(Trial):
         ]
 
     def _case(self, m: int, n: int, k: int, lhs_dtype: np.dtype, epilogue: Epilogue) -> Case:
-        groups = (self.experts,) if self.experts else ()
+        rhs_shape: Shape = (n, k)
+        rhs_block, k_axis, sizes = self.rhs_block, 1, None
+        if self.k_major_rhs:
+            rhs_shape, rhs_block, k_axis = (k, n), rhs_block[::-1], 0
+        if self.experts:
+            m *= self.experts
+            rhs_shape, rhs_block = (self.experts, *rhs_shape), (1, *rhs_block)
+            k_axis += 1
+            sizes = jax.ShapeDtypeStruct((self.experts,), np.int32)
         lhs_dtype = BF16 if self.lhs_block is None else lhs_dtype
-        lhs = _operand((m * (self.experts or 1), k), lhs_dtype, self.lhs_block, self.scale_dtype)
-        order = -1 if self.k_major_rhs else 1
-        rhs_block = (*(1 for _ in groups), *self.rhs_block[::order])
-        rhs = _operand((*groups, *(n, k)[::order]), E4M3FN, rhs_block, self.scale_dtype)
-        k_axis = len(groups) + (0 if self.k_major_rhs else 1)
-        contraction = Contraction(((1,), (k_axis,)), grouped=bool(groups), promoted=self.promoted)
-        sizes = jax.ShapeDtypeStruct(groups, np.int32) if groups else None
+        lhs = _operand((m, k), lhs_dtype, self.lhs_block, self.scale_dtype)
+        rhs = _operand(rhs_shape, E4M3FN, rhs_block, self.scale_dtype)
+        grouped = sizes is not None
+        contraction = Contraction(((1,), (k_axis,)), grouped=grouped, promoted=self.promoted)
         sides = (jax.ShapeDtypeStruct((1, n), F32),) if epilogue.steps else ()
         return Case(Gemm(contraction, epilogue), (lhs, rhs, sizes, sides))
 
@@ -241,7 +246,7 @@ class Quantization(Trial):
 
 
 ONE, ROWS, TILES, BLOCKS = (None, None), (1, None), (1, 128), (128, 128)
-# Each stays within its class.
+# Numbers of rows. Those of one tuple fall in one class.
 VECTOR, FEW, SOME, MANY = (1, 1), (16, 5, 31), (256, 100), (4096, 1100, 1270)
 
 

@@ -7,6 +7,7 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 from jax_fp8._native import cuda as backend
+from jax_fp8.tuning.trials import TRIALS
 from tests.cuda.cases import (
     BF16,
     E4M3,
@@ -15,6 +16,7 @@ from tests.cuda.cases import (
     E8M0,
     F16,
     F32,
+    Case,
     Operand,
     gemm_case,
     grid_shape,
@@ -125,6 +127,13 @@ def test_each_family_on_each_architecture(name, architecture):
 @pytest.mark.parametrize("name", ON_HOPPER)
 def test_variants(name):
     compile_log(*ON_HOPPER[name], 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.shape_class(90, 132))
+def test_the_kernels_that_tune_times(trial):
+    op, args = trial.cases()[0]
+    compile_log(trial.family, Case(op.request(*args), []), 90)
 
 
 def test_a_failed_compile_shows_the_log():

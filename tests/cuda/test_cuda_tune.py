@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import re
 import sys
+from hashlib import sha256
 from pathlib import Path
 
 import jax
@@ -106,7 +107,7 @@ def test_a_crash_is_a_verdict_and_the_next_trial_runs(model, gpu, capsys):
 @pytest.mark.slow
 def test_a_hang_is_a_verdict(model, gpu, capsys):
     assert tune([MMA], child(model, "hang"), time_limit=15) == 1
-    assert "hung: no answer in 15 s" in capsys.readouterr().out
+    assert "hung: no answer in 15 s, while checking" in capsys.readouterr().out
     gpu()
     assert len(cuda.saved_verdict().findings) == 1 and kernel_of(MMA) is None
 
@@ -192,8 +193,22 @@ def test_a_damaged_verdict_is_not_used(gpu):
     assert kernel_of(MMA) and "run in 1 of 1 classes" in advice.on_machine()
 
 
-def test_the_digest_is_of_the_sources():
-    assert re.fullmatch("[0-9a-f]{64}", backend.source_digest())
+def test_the_digest_covers_every_kernel_and_planner():
+    folder = Path(__file__).parents[2] / "ffi" / "cuda"
+    patterns = "*.cc", "*.h", "../*_problem.cc", "../index_map.h"
+    planners = [path for pattern in patterns for path in folder.glob(pattern)]
+    digest = ""
+    for path in (*sorted(folder.glob("kernels/*")), *sorted(planners)):
+        digest = sha256((digest + sha256(path.read_bytes()).hexdigest()).encode()).hexdigest()
+    assert backend.source_digest() == digest
+
+
+def test_the_old_table_of_families_follows_the_verdict_and_warns(gpu):
+    save(timed(MMA_CLASS, 2), timed("reduce: sums of FP8, whole", 0.5))
+    with pytest.warns(FutureWarning, match="tune"):
+        flags = cuda.PASSED_ON_HARDWARE
+    assert flags == {"wgmma": False, "mma": True, "reduce": False, "quantize": False}
+    assert not hasattr(cuda, "absent")
 
 
 def test_explain_says_what_tune_could_gain_or_what_it_found(gpu, monkeypatch):
