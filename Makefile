@@ -47,7 +47,7 @@ test: setup
 	$(PYTEST) -m "not slow"
 
 # What `test` leaves out.
-test-all: test-slow test-examples test-native
+test-all: test-slow test-examples test-native test-gpu-compile
 
 test-slow: setup
 	$(PYTEST) -m slow

@@ -17,7 +17,7 @@ $(GPU_COMPILER)/.installed: pyproject.toml | setup
 test-gpu-compile: $(GPU_COMPILER)/.installed
 	PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin:$$PATH" \
 	  JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off \
-	  $(PYTHON) -m pytest -q tests/gpu_compile/products.py tests/gpu_compile/models.py
+	  $(PYTEST) tests/gpu_compile/products.py tests/gpu_compile/models.py
 
 # The other targets need an NVIDIA GPU, and fail without one.
 setup-gpu: setup
@@ -27,7 +27,8 @@ setup-gpu: setup
 
 test-gpu: setup-gpu
 	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu $(PYTHON) -m pytest -m "" \
-	  tests/cuda tests/test_gemm_*.py tests/test_reduce.py tests/test_quantize.py
+	  tests/cuda tests/test_default_lowerings.py tests/test_gemm_*.py tests/test_reduce.py \
+	  tests/test_quantize.py
 
 # Training runs as a user's would: on the kernels that `tune` chose, if it has run.
 bench-gpu: setup-gpu
