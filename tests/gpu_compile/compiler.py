@@ -111,7 +111,7 @@ class Compiled:
 
 
 def compile_for(gpu, function, *args, triton=True):
-    placed = jax.sharding.SingleDeviceSharding(devices(gpu)[0])
+    placed = jax.sharding.make_single_device_sharding(devices(gpu)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), args)
     lowered = jax.jit(function).lower(*args)
     return Compiled(lowered.compile(compiler_options={"xla_gpu_enable_triton_gemm": triton}))

@@ -54,7 +54,7 @@ def test_a_training_step(gpu, recipe):
     assert len(compiled.products) == 3 and compiled.types == {"fp8" if in_fp8 else "bf16"}
     if recipe == "rowwise":
         assert [each.sums_fast for each in compiled.products].count(True) == in_fp8
-    assert max(compiled.written("f32")) < w.size
+    assert max(compiled.written("f32"), default=0) < w.size
     # The layer's result, and bf16 copies of one product's operands.
     assert compiled.temporary <= 3 * 2 * x.size + 8 * MIB
 

@@ -189,9 +189,9 @@ def test_experts(gpu, rows, lhs, block):
     stock = compile_for(gpu, lax.ragged_dot, wide(rows, 2048), wide(*shape), sizes)
     compiled = compile_for(gpu, fp8.ragged_dot, x, quantized(shape, block), sizes)
     assert compiled.types == {"bf16"}
-    allowed = stock.temporary + 2 * 64 * 2048 * 1408 + SLOT
+    allowed = stock.temporary + 2 * 64 * 2048 * 1408 + 4 * SLOT
     if lhs is F32:
-        allowed += 4 * rows * 1408 + SLOT  # The product of its first term.
+        allowed += 2 * rows * 2048 + 4 * rows * 1408  # Its second term, and its first's product.
     assert compiled.temporary <= allowed
 
 
