@@ -46,14 +46,17 @@ test-clang: setup
 	$(call native_build,clang,$(CLANG),-Werror,-DCMAKE_BUILD_TYPE=Release)
 	$(call native_test,clang)
 
-# Compiles and links for macOS on Arm, with the clang and the system headers in Zig's package.
-# Nothing runs.
+# Compiles the extension module for macOS on Arm, with the clang and the system headers in Zig's
+# package. Nothing is linked, since Zig's linker cannot read nanobind's list of Python's symbols.
 test-macos: setup
-	$(PYTHON) -m pip install --quiet "ziglang<1"
+	$(PYTHON) -m pip install --quiet "ziglang<1" nanobind
 	$(call native_build,macos,"$(abspath $(PYTHON));-m;ziglang;c++;-target;aarch64-macos",, \
+	  -DSKBUILD=2 -DPython_EXECUTABLE=$(abspath $(PYTHON)) \
+	  -Dnanobind_DIR=$$($(PYTHON) -m nanobind --cmake_dir) \
 	  -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_BUILD_TYPE=Release \
 	  "-DCMAKE_CXX_ARCHIVE_CREATE=$(abspath $(PYTHON)) -m ziglang ar qc <TARGET> <OBJECTS>" \
-	  -DCMAKE_CXX_ARCHIVE_FINISH=true -DCMAKE_INSTALL_NAME_TOOL=true)
+	  -DCMAKE_CXX_ARCHIVE_FINISH=true -DCMAKE_INSTALL_NAME_TOOL=true \
+	  -DCMAKE_CXX_LINKER_LAUNCHER=true)
 
 # Optimized as a wheel is. Every test runs on a CPU with SSE3 at most, where a stray AVX
 # instruction faults; dispatch also runs on CPUs that lack one of the AVX2 level's features.
