@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jax_fp8 as fp8
+from jax_fp8.formats import E5M2
 from tests.support import (
     BF16,
     E4M3FN,
-    E5M2,
     E8M0,
     F16,
     F32,
