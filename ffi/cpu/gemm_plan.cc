@@ -96,11 +96,12 @@ GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t c
 }
 
 // Strips are packed along K by every tile that uses them, and panels across K, once. So the larger
-// operand takes the role that needs no transposing. Where both are large that saves little, and
-// it is better that the result needs none.
+// operand takes the role that needs no transposing, unless transposing the other operand and the
+// result would move more.
 bool swaps_operands(const GemmProblem& p, int64_t m) {
   if (m > p.n) return p.n <= kNarrow && !p.lhs.k_contiguous();
-  return p.rhs.k_contiguous() && (m <= kNarrow || 2 * m <= p.n);
+  const double moved_if_swapped = 1.0 * m * (p.k + p.n), moved_if_not = 1.0 * p.n * p.k;
+  return p.rhs.k_contiguous() && (m <= kNarrow || moved_if_swapped < moved_if_not);
 }
 
 int64_t slice_words(int64_t rows, int64_t cols, const Tuning& tuning) {
