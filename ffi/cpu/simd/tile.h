@@ -91,8 +91,8 @@ JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t
   Lookahead& lookahead = next_lookahead(args);
   Lookahead ahead = lookahead;
   constexpr int kUnrolled = 8;
-  // Enough that a single panel fetches the whole of the next strip, if that is FP8.
-  constexpr int kLinesAhead = kRegisterRows == 12 ? 4 : 1;
+  // Enough that one strip fetches the whole of the next panel, and one panel the next strip, in FP8.
+  constexpr int kLinesAhead = kRegisterRows == 12 ? 4 : 2;
   const float* panel = args.panels + col / kGroup * args.panel_stride + run.start * kGroup;
   const float* strip = args.strip + run.start;
   float* out = args.out + col;
