@@ -81,7 +81,7 @@ def row(name: str, model: Model) -> tuple[Any, ...]:
     # Each weight is within 2^-4 of its own, and a wrong product would be off by about one.
     if not error < 0.25:
         raise AssertionError(f"{name}: the result is off by {error}")
-    seconds = interleaved(cases, rounds=9, patience=15)
+    seconds = interleaved(cases, rounds=21, patience=35)
     return (
         name,
         *(each * 1e3 for each in seconds.values()),
