@@ -91,7 +91,7 @@ JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t
   Lookahead& lookahead = next_lookahead(args);
   Lookahead ahead = lookahead;
   constexpr int kUnrolled = 8;
-  // Enough that one strip fetches the whole of the next panel, and one panel the next strip, in FP8.
+  // Enough for one strip to fetch all of the next FP8 panel, and one panel the next FP8 strip.
   constexpr int kLinesAhead = kRegisterRows == 12 ? 4 : 2;
   const float* panel = args.panels + col / kGroup * args.panel_stride + run.start * kGroup;
   const float* strip = args.strip + run.start;
