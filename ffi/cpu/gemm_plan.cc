@@ -16,6 +16,8 @@ constexpr int64_t kTallTileRows = 768;
 constexpr int64_t kSharedTileRows = 96;
 // With this many tasks each, threads finish within a few percent of each other.
 constexpr int64_t kTasksPerThread = 8;
+// Under these, starting a tile and packing its strips cost a tenth of it.
+constexpr int64_t kLeastRows = 24, kLeastCols = 64;
 
 // The size of the fewest near-equal pieces of `size` that are multiples of `unit`, at most `limit`.
 int64_t even_piece(int64_t size, int64_t limit, int64_t unit) {
@@ -112,14 +114,24 @@ int64_t slice_words(int64_t rows, int64_t cols, const Tuning& tuning) {
                          : tuning.slice_words;
 }
 
+// Narrows the tiles until a column of panels fits the shared block. With a very long K none does,
+// and the plan stays as it is.
+void share_panels(GemmPlan& plan, int64_t cols, int64_t k, int64_t group, int64_t threads) {
+  GemmPlan shared = plan;
+  shared.shares_panels = true;
+  while (PanelLayout(shared, k, group).floats() > shared_floats_limit(threads)) {
+    if (shared.tile_cols <= kLeastCols) return;
+    shared.tile_cols = even_piece(cols, shared.tile_cols - group, group);
+  }
+  plan = shared;
+}
+
 // Makes the tiles smaller until every thread has several.
 void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_unit, int64_t col_unit,
                      int64_t threads) {
   // Tiles that pack their own panels lose more by being small.
   const int64_t each = plan.shares_panels ? kTasksPerThread : kTasksPerThread / 2;
   const int64_t wanted = threads > 1 ? each * threads : 1;
-  // Under these, starting a tile and packing its strips cost a tenth of it.
-  constexpr int64_t kLeastRows = 24, kLeastCols = 64;
   const auto cut_rows = [&](int64_t tasks) {
     const int64_t pieces = ceil_div(tasks, ceil_div(cols, plan.tile_cols));
     const int64_t limit = std::max(rows / pieces, kLeastRows);
@@ -163,9 +175,7 @@ GemmPlan plan_blocked(const GemmProblem& p, int64_t m, const Kernels& kernels, i
   const bool enough_tall_tiles = threads == 1 || tall_tiles >= kTasksPerThread * threads;
   const bool few_rows =
       rows <= kNarrow || (rows < cols && rows <= kTallTileRows && tall_tiles >= threads);
-  plan.shares_panels =
-      !enough_tall_tiles && !few_rows &&
-      PanelLayout(plan, p.k, kernels.group).floats() <= shared_floats_limit(threads);
+  if (!enough_tall_tiles && !few_rows) share_panels(plan, cols, p.k, kernels.group, threads);
   const int64_t row_unit = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
   const int64_t tallest = plan.shares_panels ? kSharedTileRows : kTallTileRows;
   plan.tile_rows = even_piece(rows, tallest, row_unit);

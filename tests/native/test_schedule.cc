@@ -53,6 +53,7 @@ LEVEL_TEST(every_thread_gets_several_tiles_in_each_round) {
                                {16, 14336, 4096},
                                {128, 4096, 4096},
                                {2048, 2048, 2048},
+                               {512, 4096, 14336},
                                {8192, 14336, 4096}}) {
     for (const int64_t threads : kManyThreads) {
       const Schedule schedule = schedule_of(m, n, k, level.kernels, threads);
@@ -77,6 +78,9 @@ LEVEL_TEST(a_shared_operand_is_packed_once) {
     }
     const Counts narrow = count(schedule_of(128, 4096, 4096, level.kernels, threads));
     CHECK(narrow.packed_panel_rows == 128 && narrow.packed_strip_rows <= 2 * 4096, "on ", threads);
+    // On the fewer threads, a full-width column of these panels is larger than the shared block.
+    const Counts deep = count(schedule_of(512, 4096, 14336, level.kernels, threads));
+    CHECK(deep.packed_panel_rows == 512, "on ", threads);
   }
 }
 
