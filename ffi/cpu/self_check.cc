@@ -2,6 +2,7 @@
 // two levels must agree exactly.
 #include "cpu/self_check.h"
 
+#include <algorithm>
 #include <cstring>
 #include <random>
 
@@ -57,9 +58,15 @@ class Checker {
 
   Array any_of(std::initializer_list<float> choices, DType dtype, Shape dims) {
     Array array(dtype, std::move(dims));
-    std::vector<float> values(array.size());
+    // Drawing every element would take longer than the kernels do. A prime period meets no stride.
+    constexpr int64_t kPeriod = 509;
+    std::vector<float> values(std::min(kPeriod, array.size()));
     for (float& value : values) value = choices.begin()[random_() % choices.size()];
-    reference_.narrow(values.data(), array.size(), dtype, array.bytes.data());
+    reference_.narrow(values.data(), std::ssize(values), dtype, array.bytes.data());
+    const size_t period = kPeriod * size_of(dtype), size = array.bytes.size();
+    for (size_t at = period; at < size; at += period) {
+      std::memcpy(&array.bytes[at], array.bytes.data(), std::min(period, size - at));
+    }
     return array;
   }
   Array integers(DType dtype, Shape dims) {
