@@ -1,10 +1,11 @@
 # `make demo` and `make test` need only Python 3.11 or later and a C++20 compiler.
 BASE_PYTHON ?= python3
 VENV ?= .venv
-DEMO_VENV ?= .venv-demo
+DEMO_VENV ?= $(VENV)-demo
 EXTRAS ?= test,peers,lint
 # Anything else to ask of pip, such as jax==0.10.2.
 PINS ?=
+DEMO_PINS ?= $(PINS)
 # Whether to build the software models of the AVX-512 and AMX levels, which only tests use.
 MODELS ?= ON
 BENCHMARKS ?= gemm chain prefill reductions rewriting training experts loading scaling sweep
@@ -37,7 +38,7 @@ $(VENV)/.development: $(BUILD_INPUTS) | $(PYTHON)
 	@touch $@
 
 $(DEMO_VENV)/.demo: $(BUILD_INPUTS) | $(DEMO_VENV)/bin/python
-	$(call install,$(DEMO_VENV),demo,OFF)
+	$(call install,$(DEMO_VENV),demo,OFF,$(DEMO_PINS))
 	@touch $@
 
 demo: $(DEMO_VENV)/.demo
