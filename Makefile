@@ -44,8 +44,11 @@ $(DEMO_VENV)/.demo: $(BUILD_INPUTS) | $(DEMO_VENV)/bin/python
 demo: $(DEMO_VENV)/.demo
 	$(DEMO_VENV)/bin/python -m examples.gpt2
 
+# Most of this tier's time is XLA compiling tiny programs. The slow tier keeps LLVM's optimizations.
+QUICK_XLA = --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1
+
 test: setup
-	$(PYTEST) -m "not slow"
+	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow"
 
 # What `test` leaves out.
 test-all: test-slow test-examples test-native test-gpu-compile
