@@ -22,7 +22,7 @@
 namespace jax_fp8::cpu {
 
 extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvx512fKernels,
-    kAvx512fModelKernels;
+    kAvx512fModelKernels, kAvx512ZenKernels, kAvx512ZenModelKernels;
 extern const Bf16Kernels kAvx512Bf16Kernels, kAmxKernels, kAvx512Bf16ModelKernels, kAmxModelKernels;
 
 namespace {
@@ -119,7 +119,7 @@ std::span<const Level> levels() {
       {"avx2", tuned(kAvx2Kernels, avx2_tuning()), has_avx2},
       {"avx512f", tuned(kAvx512fKernels, kAvx512fTuning), has_avx512f},
       // On Intel's cores vdpbf16ps does half the work of f32 multiply-adds in the same time.
-      {"avx512", tuned(kAvx512fKernels, kAvx512Tuning, &kAvx512Bf16Kernels), has_avx512,
+      {"avx512", tuned(kAvx512ZenKernels, kAvx512Tuning, &kAvx512Bf16Kernels), has_avx512,
        !__builtin_cpu_is("intel")},
       {"amx", tuned(kAvx512fKernels, kAmxTuning, &kAmxKernels), has_amx},
 #else
@@ -130,7 +130,7 @@ std::span<const Level> levels() {
 #endif
 #ifdef JAX_FP8_MODELS
       {"avx512f-model", tuned(kAvx512fModelKernels, kAvx512fTuning), always},
-      {"avx512-model", tuned(kAvx512fModelKernels, kAvx512Tuning, &kAvx512Bf16ModelKernels),
+      {"avx512-model", tuned(kAvx512ZenModelKernels, kAvx512Tuning, &kAvx512Bf16ModelKernels),
        always},
       {"amx-model", tuned(kAvx512fModelKernels, kAmxTuning, &kAmxModelKernels), always},
 #endif

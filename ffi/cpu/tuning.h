@@ -1,5 +1,6 @@
 // What the planner knows of each level's machines. The AVX2 record comes from timings on Zen 3,
-// and the BF16 one from Zen 4. The others follow from published cache sizes and instruction rates.
+// the plain AVX-512 one from Skylake, and the BF16 one from Zen 4. The others follow from published
+// cache sizes and instruction rates.
 #pragma once
 
 #include "cpu/caches.h"
@@ -51,11 +52,11 @@ inline constexpr Tuning kNeonTuning = {.caches = {64 << 10, 1 << 20},
                                        .staged_rows = 6,
                                        .multiplies_per_byte = 2};
 
-// Skylake to Ice Lake. The strip has twice AVX2's rows.
+// Skylake to Ice Lake. L3 is slow, so a long slice pays: a tile's sums go there less often.
 inline constexpr Tuning kAvx512fTuning = {.caches = {32 << 10, 1 << 20},
-                                          .slice_words = 256,
+                                          .slice_words = 512,
                                           .narrow_slice_words = 512,
-                                          .staged_rows = 12,
+                                          .staged_rows = 16,
                                           .multiplies_per_byte = 8};
 
 // Zen 4 and 5, where vdpbf16ps does twice the work of an f32 multiply-add.

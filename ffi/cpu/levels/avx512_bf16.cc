@@ -198,8 +198,8 @@ constexpr Bf16Kernels with_tile(TileKernel tile) {
 
 }  // namespace
 
-extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) =
-    with_tile({multiply_strip<BroadcastStep<dot_pairs, dot_pairs_word>, true>, kRegisterRows});
+extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) = with_tile(
+    {multiply_strip<BroadcastStep<dot_pairs, dot_pairs_word, kZenTile>, true>, kRegisterRows});
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel);
 
 }  // namespace jax_fp8::cpu

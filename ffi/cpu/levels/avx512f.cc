@@ -9,9 +9,13 @@ namespace {
 template <DType kType>
 using Avx512Decoder = HalfDecoder<Avx512, kType>;
 
+template <TileStyle kStyle>
+constexpr Kernels kStyled =
+    shared_kernels<Avx512Decoder, BroadcastStep<accumulate, accumulate_word, kStyle>>();
+
 }  // namespace
 
-extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) =
-    shared_kernels<Avx512Decoder, BroadcastStep<accumulate, accumulate_word>>();
+extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) = kStyled<kIntelTile>;
+extern constinit const Kernels JAX_FP8_KERNELS(kAvx512Zen) = kStyled<kZenTile>;
 
 }  // namespace jax_fp8::cpu

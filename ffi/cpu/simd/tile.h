@@ -37,15 +37,36 @@ JAX_FP8_INLINE Lookahead& next_lookahead(const TileArgs& args) {
   return args.lookaheads[i];
 }
 
+// Left alone, GCC keeps a pointer to every vector of a tile on the stack.
+template <typename T>
+JAX_FP8_INLINE void step_pointer(T*& pointer, int64_t stride) {
+  pointer += stride;
+  asm("" : "+r"(pointer));
+}
+
 JAX_FP8_INLINE void finish_sum(const Run& run, int64_t row, int64_t col, F32 sum, float* out) {
   const F32 before = run.accumulate ? load(out) : F32{};
   if (!run.row_scales) return store(out, before + sum);
   store(out, multiply_add(sum * run.row_scales[row], load(run.col_scales + col), before));
 }
 
+// Where CPUs with the same instructions want different loops.
+struct TileStyle {
+  // Of each three rows, those whose multiplies broadcast the word themselves. That saves an
+  // instruction and costs a load.
+  int embedded_rows = 0;
+  // Skylake's own prefetcher does not bring a panel from L2 in time.
+  bool prefetches_panel = false;
+};
+
+// Two hardware threads on a Skylake core run short of loads and of issue slots about equally.
+constexpr TileStyle kIntelTile = {.embedded_rows = 1, .prefetches_panel = true};
+// A broadcast of its own takes time from Zen 4's multiplies.
+constexpr TileStyle kZenTile = {.embedded_rows = 2};
+
 // Multiplies kWords words of K into the sums. This is the spelling for a CPU that can broadcast
 // a word as it loads it. `multiply_word` is for one whose multiply can do that by itself.
-template <auto multiply, auto multiply_word = nullptr>
+template <auto multiply, auto multiply_word = nullptr, TileStyle kStyle = TileStyle{}>
 struct BroadcastStep {
   template <int kWords, int kRows, int kVectors>
   static JAX_FP8_INLINE void run(const float* strip, const float* panel,
@@ -54,7 +75,12 @@ struct BroadcastStep {
     for (int k = 0; k < kWords; ++k) {
       F32 columns[kVectors];
       JAX_FP8_UNROLL
-      for (int v = 0; v < kVectors; ++v) columns[v] = load(panel + k * kGroup + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) {
+        const float* words = panel + k * kGroup + v * kLanes;
+        columns[v] = load(words);
+        if (kStyle.prefetches_panel && v * kLanes % 16 == 0)
+          __builtin_prefetch(words + kWordsAhead);
+      }
       JAX_FP8_UNROLL
       for (int i = 0; i < kRows; ++i)
         multiply_row(i, strip[i * kStripStride + k], columns, sums[i]);
@@ -62,13 +88,13 @@ struct BroadcastStep {
   }
 
  private:
+  static constexpr int kWordsAhead = 256;
+
   template <int kVectors>
   static JAX_FP8_INLINE void multiply_row([[maybe_unused]] int row, const float& word,
                                           const F32 (&columns)[kVectors], F32 (&sums)[kVectors]) {
     if constexpr (!std::is_null_pointer_v<decltype(multiply_word)>) {
-      // A broadcast of its own takes time from Zen 4's multiplies. But with none, a core that
-      // does two multiplies and two loads a cycle would wait for the loads.
-      if (kVectors == 1 || row % 3 != 0) {
+      if (kVectors == 1 || row % 3 + kStyle.embedded_rows >= 3) {
         JAX_FP8_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           sums[v] = multiply_word(word, columns[v], sums[v]);
@@ -98,10 +124,11 @@ JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t
   float* out = args.out + col;
   const int64_t stride = args.out_stride;
   F32 sums[kRows][kVectors] = {};
+  const float* row = out;
   JAX_FP8_UNROLL
-  for (int i = 0; i < kRows; ++i) {
+  for (int i = 0; i < kRows; ++i, step_pointer(row, stride)) {
     JAX_FP8_UNROLL
-    for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(out + i * stride + j, 1);
+    for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(row + j, 1);
   }
   int64_t left = run.depth;
   for (; left >= kUnrolled; left -= kUnrolled, strip += kUnrolled, panel += kUnrolled * kGroup) {
@@ -111,10 +138,10 @@ JAX_FP8_INLINE void multiply_panel(const TileArgs& args, const Run& run, int64_t
   for (; left > 0; --left, ++strip, panel += kGroup) Step::template run<1>(strip, panel, sums);
   lookahead = ahead;
   JAX_FP8_UNROLL
-  for (int i = 0; i < kRows; ++i) {
+  for (int i = 0; i < kRows; ++i, step_pointer(out, stride)) {
     JAX_FP8_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      finish_sum(run, i, col + v * kLanes, sums[i][v], out + i * stride + v * kLanes);
+      finish_sum(run, i, col + v * kLanes, sums[i][v], out + v * kLanes);
     }
   }
 }
