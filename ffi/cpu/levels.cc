@@ -21,9 +21,10 @@
 
 namespace jax_fp8::cpu {
 
-extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvx512fKernels,
-    kAvx512fModelKernels, kAvx512ZenKernels, kAvx512ZenModelKernels;
-extern const Bf16Kernels kAvx512Bf16Kernels, kAmxKernels, kAvx512Bf16ModelKernels, kAmxModelKernels;
+extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvx512fKernels, kZen4Kernels,
+    kAvx512fModelKernels, kZen4ModelKernels;
+extern const Bf16Kernels kAvx512Bf16Kernels, kZen4Bf16Kernels, kAmxKernels, kZen4Bf16ModelKernels,
+    kAmxModelKernels;
 
 namespace {
 
@@ -37,11 +38,19 @@ bool has_avx2() {
   return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+bool is_zen3_or_4() { return __builtin_cpu_is("amdfam19h"); }
+
 // Zen 3 multiplies and adds subnormals at full speed. Intel's cores take a hundred times as long.
 Tuning avx2_tuning() {
   Tuning tuning = kAvx2Tuning;
-  tuning.fast_subnormals = __builtin_cpu_is("amdfam19h");
+  tuning.fast_subnormals = is_zen3_or_4();
   return tuning;
+}
+
+// Zen 4 has its own register tiles, which add in the same order.
+const Kernels& avx512f_kernels() { return is_zen3_or_4() ? kZen4Kernels : kAvx512fKernels; }
+const Bf16Kernels* bf16_kernels() {
+  return is_zen3_or_4() ? &kZen4Bf16Kernels : &kAvx512Bf16Kernels;
 }
 
 bool has_avx512f() {
@@ -117,9 +126,9 @@ std::span<const Level> levels() {
 #endif
 #ifdef JAX_FP8_X86
       {"avx2", tuned(kAvx2Kernels, avx2_tuning()), has_avx2},
-      {"avx512f", tuned(kAvx512fKernels, kAvx512fTuning), has_avx512f},
+      {"avx512f", tuned(avx512f_kernels(), kAvx512fTuning), has_avx512f},
       // On Intel's cores vdpbf16ps does half the work of f32 multiply-adds in the same time.
-      {"avx512", tuned(kAvx512ZenKernels, kAvx512Tuning, &kAvx512Bf16Kernels), has_avx512,
+      {"avx512", tuned(avx512f_kernels(), kAvx512Tuning, bf16_kernels()), has_avx512,
        !__builtin_cpu_is("intel")},
       {"amx", tuned(kAvx512fKernels, kAmxTuning, &kAmxKernels), has_amx},
 #else
@@ -130,8 +139,7 @@ std::span<const Level> levels() {
 #endif
 #ifdef JAX_FP8_MODELS
       {"avx512f-model", tuned(kAvx512fModelKernels, kAvx512fTuning), always},
-      {"avx512-model", tuned(kAvx512ZenModelKernels, kAvx512Tuning, &kAvx512Bf16ModelKernels),
-       always},
+      {"avx512-model", tuned(kZen4ModelKernels, kAvx512Tuning, &kZen4Bf16ModelKernels), always},
       {"amx-model", tuned(kAvx512fModelKernels, kAmxTuning, &kAmxModelKernels), always},
 #endif
   };

@@ -122,7 +122,7 @@ class Checker {
     }
   }
 
-  // K is past one slice for the blocked kernels, and ends in a part of a block.
+  // K ends in a part of a block. In the last two it is longer than any level's slice.
   void check_scales() {
     for (const Scaling scaling : {kOneScale, kRowScales, kBlocks, kMx}) {
       for (const bool along_k : {true, false}) {

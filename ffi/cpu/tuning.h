@@ -1,6 +1,6 @@
 // What the planner knows of each level's machines. The AVX2 record comes from timings on Zen 3,
-// the plain AVX-512 one from Skylake, and the BF16 one from Zen 4. The others follow from published
-// cache sizes and instruction rates.
+// the plain AVX-512 one from Skylake, and the BF16 one from Zen 4 and 5. The others follow from
+// published cache sizes and instruction rates.
 #pragma once
 
 #include "cpu/caches.h"
@@ -10,7 +10,7 @@ namespace jax_fp8::cpu {
 struct Tuning {
   // Typical here, and replaced by the machine's own. They size tiles, and change no sum's order.
   Caches caches;
-  // KC: the words of K that a blocked product packs at once. A strip that long stays in L1.
+  // KC: the words of K that a blocked product packs at once. A strip that long fits in L1.
   int64_t slice_words;
   // KC where a strip meets few columns, and its rows come from memory. It still fits in L1.
   int64_t narrow_slice_words;

@@ -196,10 +196,15 @@ constexpr Bf16Kernels with_tile(TileKernel tile) {
   return {tile, widen_to_bf16, pair_rows, pair_terms, {stream_pairs, pair_for_stream}};
 }
 
+template <TileStyle kStyle>
+constexpr TileKernel kPairTile = {
+    multiply_strip<BroadcastStep<dot_pairs, dot_pairs_word, kStyle>, true>, kRegisterRows};
+
 }  // namespace
 
-extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) = with_tile(
-    {multiply_strip<BroadcastStep<dot_pairs, dot_pairs_word, kZenTile>, true>, kRegisterRows});
+extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) =
+    with_tile(kPairTile<kBalancedTile>);
+extern constinit const Bf16Kernels JAX_FP8_KERNELS(kZen4Bf16) = with_tile(kPairTile<kZen4Tile>);
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel);
 
 }  // namespace jax_fp8::cpu

@@ -15,7 +15,7 @@ constexpr Kernels kStyled =
 
 }  // namespace
 
-extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) = kStyled<kIntelTile>;
-extern constinit const Kernels JAX_FP8_KERNELS(kAvx512Zen) = kStyled<kZenTile>;
+extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) = kStyled<kPrefetchingTile>;
+extern constinit const Kernels JAX_FP8_KERNELS(kZen4) = kStyled<kZen4Tile>;
 
 }  // namespace jax_fp8::cpu

@@ -59,10 +59,12 @@ struct TileStyle {
   bool prefetches_panel = false;
 };
 
-// Two hardware threads on a Skylake core run short of loads and of issue slots about equally.
-constexpr TileStyle kIntelTile = {.embedded_rows = 1, .prefetches_panel = true};
+// A core with two multiplies and two loads a cycle, such as Skylake or Zen 5, runs short of loads
+// and of issue slots about equally.
+inline constexpr TileStyle kBalancedTile = {.embedded_rows = 1};
+inline constexpr TileStyle kPrefetchingTile = {.embedded_rows = 1, .prefetches_panel = true};
 // A broadcast of its own takes time from Zen 4's multiplies.
-constexpr TileStyle kZenTile = {.embedded_rows = 2};
+inline constexpr TileStyle kZen4Tile = {.embedded_rows = 2};
 
 // Multiplies kWords words of K into the sums. This is the spelling for a CPU that can broadcast
 // a word as it loads it. `multiply_word` is for one whose multiply can do that by itself.
