@@ -44,16 +44,20 @@ using U16 = Vector<uint16_t>;
 using I8 = Vector<int8_t>;
 using U8 = Vector<uint8_t>;
 
+// Unlike memcpy, this keeps the type, so GCC does not move floats with a byte instruction.
+template <typename V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
 template <typename V = F32>
 JAX_FP8_INLINE V load(const void* from) {
-  V v;
-  __builtin_memcpy(&v, from, sizeof v);
-  return v;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 
 template <typename V>
 JAX_FP8_INLINE void store(void* to, V v) {
-  __builtin_memcpy(to, &v, sizeof v);
+  static_cast<Unaligned<V>*>(to)->value = v;
 }
 
 // No arithmetic: a pair of bf16 may look like a signalling NaN.
