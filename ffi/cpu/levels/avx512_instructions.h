@@ -36,7 +36,7 @@ struct Avx512 {
 
 // accumulate, with a word that the instruction broadcasts as it loads it.
 JAX_FP8_INLINE F32 accumulate_word(const float& word, F32 b, F32 sums) {
-  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(b), "m"(word));
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(b), "m"(word));
   return sums;
 }
 
@@ -50,19 +50,19 @@ JAX_FP8_INLINE U8 look_up(U8 low, U8 high, U8 index) {
   return (U8)_mm512_permutex2var_epi8((__m512i)low, (__m512i)index, (__m512i)high);
 }
 
-// Adds the dot product of each lane's two bf16 to the lane of `sums`. With the intrinsic, GCC moves
-// the sums from register to register.
+// As accumulate, with the dot product of each lane's two bf16.
 JAX_FP8_INLINE F32 dot_pairs(F32 a, F32 b, F32 sums) {
 #ifdef __clang__
-  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+  sums = _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+  pin(sums);
 #else
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "vm"(b));
-  return sums;
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "vm"(b));
 #endif
+  return sums;
 }
 
 JAX_FP8_INLINE F32 dot_pairs_word(const float& word, F32 b, F32 sums) {
-  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(b), "m"(word));
+  asm volatile("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(b), "m"(word));
   return sums;
 }
 

@@ -72,10 +72,7 @@ __attribute__((noinline)) void dot_slice(const float* few, int64_t few_stride,
         F32 w = load(weight[j] + k);
         pin(w);
         JAX_FP8_UNROLL
-        for (int i = 0; i < kRows; ++i) {
-          sums[i][j] = accumulate(w, rows[i], sums[i][j]);
-          pin(sums[i][j]);
-        }
+        for (int i = 0; i < kRows; ++i) sums[i][j] = accumulate(w, rows[i], sums[i][j]);
       }
     }
   }

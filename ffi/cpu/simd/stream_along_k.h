@@ -54,7 +54,6 @@ class DotRows {
                for (int i = 0; i < kRows; ++i) {
                  F32& sum = sums[i][j][v % kChains];
                  sum = Method::multiply(w[v], few(i, v), sum);
-                 pin(sum);
                }
              }
            });

@@ -38,7 +38,6 @@ JAX_FP8_INLINE void sweep(const StreamArgs& args, int64_t row, int64_t k, int64_
       for (int i = 0; i < 4 * kRows; ++i) {
         F32& sum = sums[i / 4][i % 4];
         sum = accumulate(w[i % 4], splat(few[i / 4 * few_stride + d]), sum);
-        pin(sum);
       }
     }
     JAX_FP8_UNROLL

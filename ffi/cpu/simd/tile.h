@@ -98,19 +98,13 @@ struct BroadcastStep {
     if constexpr (!std::is_null_pointer_v<decltype(multiply_word)>) {
       if (kVectors == 1 || row % 3 + kStyle.embedded_rows >= 3) {
         JAX_FP8_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          sums[v] = multiply_word(word, columns[v], sums[v]);
-          pin(sums[v]);
-        }
+        for (int v = 0; v < kVectors; ++v) sums[v] = multiply_word(word, columns[v], sums[v]);
         return;
       }
     }
     const F32 words = splat(word);
     JAX_FP8_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sums[v] = multiply(words, columns[v], sums[v]);
-      pin(sums[v]);
-    }
+    for (int v = 0; v < kVectors; ++v) sums[v] = multiply(words, columns[v], sums[v]);
   }
 };
 

@@ -110,15 +110,16 @@ JAX_FP8_INLINE void pin([[maybe_unused]] V& v) {
 #endif
 }
 
-// multiply_add for a running sum, which stays in its register. Left alone, GCC picks the forms that
-// overwrite a factor, and then spends a fifth of the loop on moves.
+// multiply_add for a running sum, pinned. GCC needs the instruction spelled out: it picks the forms
+// that overwrite a factor, and moves the sum to another register around a separate pin.
 JAX_FP8_INLINE F32 accumulate(F32 a, F32 b, F32 sum) {
 #if !defined(__clang__) && (JAX_FP8_LANES == 16 ? defined(__AVX512F__) : defined(__FMA__))
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
-  return sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
 #else
-  return multiply_add(a, b, sum);
+  sum = multiply_add(a, b, sum);
+  pin(sum);
 #endif
+  return sum;
 }
 
 // The lines share one test, so they may run past the end of a row.
