@@ -21,8 +21,8 @@
 
 namespace jax_fp8::cpu {
 
-extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvx512fKernels, kZen4Kernels,
-    kAvx512fModelKernels, kZen4ModelKernels;
+extern const Kernels kPortableKernels, kNeonKernels, kAvx2Kernels, kAvx512fKernels, kIceLakeKernels,
+    kZen4Kernels, kAvx512fModelKernels, kIceLakeModelKernels, kZen4ModelKernels;
 extern const Bf16Kernels kAvx512Bf16Kernels, kZen4Bf16Kernels, kAmxKernels, kZen4Bf16ModelKernels,
     kAmxModelKernels;
 
@@ -40,6 +40,10 @@ bool has_avx2() {
 
 bool is_zen3_or_4() { return __builtin_cpu_is("amdfam19h"); }
 
+bool is_ice_lake_or_later() {
+  return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512vbmi");
+}
+
 // Zen 3 multiplies and adds subnormals at full speed. Intel's cores take a hundred times as long.
 Tuning avx2_tuning() {
   Tuning tuning = kAvx2Tuning;
@@ -47,8 +51,12 @@ Tuning avx2_tuning() {
   return tuning;
 }
 
-// Zen 4 has its own register tiles, which add in the same order.
-const Kernels& avx512f_kernels() { return is_zen3_or_4() ? kZen4Kernels : kAvx512fKernels; }
+// These differ only in the register tile's loads, and add in the same order.
+const Kernels& avx512f_kernels() {
+  if (is_zen3_or_4()) return kZen4Kernels;
+  return is_ice_lake_or_later() ? kIceLakeKernels : kAvx512fKernels;
+}
+
 const Bf16Kernels* bf16_kernels() {
   return is_zen3_or_4() ? &kZen4Bf16Kernels : &kAvx512Bf16Kernels;
 }
@@ -130,7 +138,7 @@ std::span<const Level> levels() {
       // On Intel's cores vdpbf16ps does half the work of f32 multiply-adds in the same time.
       {"avx512", tuned(avx512f_kernels(), kAvx512Tuning, bf16_kernels()), has_avx512,
        !__builtin_cpu_is("intel")},
-      {"amx", tuned(kAvx512fKernels, kAmxTuning, &kAmxKernels), has_amx},
+      {"amx", tuned(kIceLakeKernels, kAmxTuning, &kAmxKernels), has_amx},
 #else
       {"avx2", {}, never},
       {"avx512f", {}, never},
@@ -140,7 +148,7 @@ std::span<const Level> levels() {
 #ifdef JAX_FP8_MODELS
       {"avx512f-model", tuned(kAvx512fModelKernels, kAvx512fTuning), always},
       {"avx512-model", tuned(kZen4ModelKernels, kAvx512Tuning, &kZen4Bf16ModelKernels), always},
-      {"amx-model", tuned(kAvx512fModelKernels, kAmxTuning, &kAmxModelKernels), always},
+      {"amx-model", tuned(kIceLakeModelKernels, kAmxTuning, &kAmxModelKernels), always},
 #endif
   };
   return table;

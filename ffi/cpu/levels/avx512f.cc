@@ -16,6 +16,7 @@ constexpr Kernels kStyled =
 }  // namespace
 
 extern constinit const Kernels JAX_FP8_KERNELS(kAvx512f) = kStyled<kPrefetchingTile>;
+extern constinit const Kernels JAX_FP8_KERNELS(kIceLake) = kStyled<kIceLakeTile>;
 extern constinit const Kernels JAX_FP8_KERNELS(kZen4) = kStyled<kZen4Tile>;
 
 }  // namespace jax_fp8::cpu

@@ -63,6 +63,8 @@ struct TileStyle {
 // and of issue slots about equally.
 inline constexpr TileStyle kBalancedTile = {.embedded_rows = 1};
 inline constexpr TileStyle kPrefetchingTile = {.embedded_rows = 1, .prefetches_panel = true};
+// Ice Lake takes a quarter longer with one row in three embedded, and gains nothing by prefetching.
+inline constexpr TileStyle kIceLakeTile = {};
 // A broadcast of its own takes time from Zen 4's multiplies.
 inline constexpr TileStyle kZen4Tile = {.embedded_rows = 2};
 
