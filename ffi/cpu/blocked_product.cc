@@ -12,6 +12,12 @@ int64_t runs_per_slice(const GemmPlan& plan) {
   return plan.scaled_run ? plan.k_step / plan.scaled_run : 0;
 }
 
+Lookahead rows_of(Lookahead array, Range rows) {
+  array.row += rows.start * array.stride_bytes;
+  array.rows = rows.count;
+  return array;
+}
+
 // The packer's scratch comes first.
 struct BlockedLayout {
   int64_t strips, row_scales, row_scale_stride, own_panels, end;
@@ -46,17 +52,18 @@ class BlockedProduct {
     packer_.pack_scales(t_.panel, t_.cols, k, to + panels_.scales, panels_.scale_stride);
   }
 
-  void run() const {
+  void run(const Finish& finish) const {
     if (kernel_.begin) kernel_.begin();
     for (int64_t slice = 0; slice < panels_.slices; ++slice) {
       if (plan_.shares_panels) {
-        multiply_slice(slice, t_.shared_panels + slice * panels_.slice_stride);
+        multiply_slice(slice, t_.shared_panels + slice * panels_.slice_stride, finish);
       } else {
         pack_panels(slice, at(layout_.own_panels));
-        multiply_slice(slice, at(layout_.own_panels));
+        multiply_slice(slice, at(layout_.own_panels), finish);
       }
     }
     if (kernel_.end) kernel_.end();
+    if (plan_.swapped) finish(t_.rows);
   }
 
  private:
@@ -73,7 +80,8 @@ class BlockedProduct {
                               slice_at(slice));
   }
 
-  void multiply_slice(int64_t slice, const float* panels) const {
+  void multiply_slice(int64_t slice, const float* panels, const Finish& finish) const {
+    const bool last = slice + 1 == panels_.slices, finishes_strips = last && !plan_.swapped;
     const Range k = slice_at(slice);
     TileArgs args{};
     args.cols = t_.cols.count;
@@ -91,7 +99,7 @@ class BlockedProduct {
     Lookahead ahead[1 + kMaxEpilogueArrays];
     args.lookaheads = ahead;
     args.lookahead_count = 1;
-    if (slice + 1 == panels_.slices) {
+    if (last) {
       for (const Lookahead& array : t_.epilogue_arrays) ahead[args.lookahead_count++] = array;
     } else if (!plan_.shares_panels) {
       ahead[args.lookahead_count++] = t_.panel.lookahead(t_.cols, slice_at(slice + 1));
@@ -101,6 +109,11 @@ class BlockedProduct {
     for (int64_t done = 0; done < t_.rows.count; done += at_once) {
       const Range rows{t_.rows.start + done, std::min(at_once, t_.rows.count - done)};
       ahead[0] = next_strips(slice, done + at_once, at_once);
+      if (finishes_strips) {
+        std::ranges::transform(t_.epilogue_arrays, ahead + 1, [&](const Lookahead& array) {
+          return rows_of(array, {done, rows.count});
+        });
+      }
       for (int strip_term = 0; strip_term < plan_.strip_terms; ++strip_term) {
         packer_.pack(t_.strip, rows, k, strip_term, true,
                      {at(layout_.strips), kStripStride, group_});
@@ -116,6 +129,7 @@ class BlockedProduct {
           }
         }
       }
+      if (finishes_strips) finish(rows);
     }
   }
 
@@ -150,6 +164,8 @@ void pack_shared_panels(const TileProduct& tile, int64_t slice) {
   BlockedProduct(tile).pack_panels(slice, tile.shared_panels + slice * layout.slice_stride);
 }
 
-void blocked_product(const TileProduct& tile) { BlockedProduct(tile).run(); }
+void blocked_product(const TileProduct& tile, const Finish& finish) {
+  BlockedProduct(tile).run(finish);
+}
 
 }  // namespace jax_fp8::cpu

@@ -17,6 +17,15 @@ struct SumsTile {
   const float* sums;
   int64_t stride;
   const float *row_scales, *col_scales;  // Applied in this order. Either may be null.
+
+  SumsTile part(Range some_rows) const {
+    const int64_t skipped = some_rows.start - rows.start;
+    SumsTile tile = *this;
+    tile.rows = some_rows;
+    tile.sums += skipped * stride;
+    if (row_scales) tile.row_scales += skipped;
+    return tile;
+  }
 };
 
 int64_t epilogue_scratch(const Epilogue& program);

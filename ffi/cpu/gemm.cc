@@ -57,9 +57,11 @@ class Worker {
       const int count = epilogue_lookaheads(p_, batch, plan.swapped ? tile.cols : tile.rows,
                                             plan.swapped ? tile.rows : tile.cols, lookaheads_);
       tile.epilogue_arrays = std::span(lookaheads_).first(count);
-      blocked_product(tile);
+      const SumsTile sums = sums_of(tile, batch, lhs, rhs);
+      return blocked_product(
+          tile, [&](Range rows) { finish(plan, plan.swapped ? sums : sums.part(rows)); });
     }
-    finish(tile, batch, lhs, rhs);
+    finish(plan, sums_of(tile, batch, lhs, rhs));
   }
 
   const AbsMaxBits& absmax() const { return absmax_; }
@@ -85,8 +87,9 @@ class Worker {
     packed_batch_ = -1;
   }
 
-  void finish(const TileProduct& tile, int64_t batch, const OperandReader& lhs,
-              const OperandReader& rhs) {
+  // The tile's place in the result, and its scales.
+  SumsTile sums_of(const TileProduct& tile, int64_t batch, const OperandReader& lhs,
+                   const OperandReader& rhs) {
     const bool swapped = tile.plan.swapped;
     const Range rows = swapped ? tile.cols : tile.rows, cols = swapped ? tile.rows : tile.cols;
     const auto scales_of = [&](const OperandReader& operand, Range range, float* out) -> float* {
@@ -94,22 +97,28 @@ class Worker {
       operand.read_scales(range, 0, out);
       return out;
     };
-    SumsTile out{batch,
-                 rows,
-                 cols,
-                 sums_,
-                 tile.sums_stride,
-                 scales_of(lhs, rows, row_scales_),
-                 scales_of(rhs, cols, col_scales_)};
-    if (!swapped) return run_epilogue(kernels_, p_, out, values_, absmax_);
-    out.sums = turned_;
-    out.stride = padded_stride(tile.plan.tile_rows);
-    for (int64_t done = 0; done < rows.count; done += kPadding) {
-      out.rows = {rows.start + done, std::min(kPadding, rows.count - done)};
-      if (out.row_scales) out.row_scales = row_scales_ + done;
-      kernels_.transpose({DType::kF32, sums_ + done, cols.count, out.rows.count, tile.sums_stride},
-                         {turned_, out.stride, kernels_.group});
-      run_epilogue(kernels_, p_, out, values_, absmax_);
+    return {batch,
+            rows,
+            cols,
+            sums_,
+            tile.sums_stride,
+            scales_of(lhs, rows, row_scales_),
+            scales_of(rhs, cols, col_scales_)};
+  }
+
+  // A swapped plan's sums are the result's transpose.
+  void finish(const GemmPlan& plan, const SumsTile& tile) {
+    if (!plan.swapped) return run_epilogue(kernels_, p_, tile, values_, absmax_);
+    SumsTile turned = tile;
+    turned.sums = turned_;
+    turned.stride = padded_stride(plan.tile_rows);
+    for (int64_t done = 0; done < tile.rows.count; done += kPadding) {
+      turned.rows = {tile.rows.start + done, std::min(kPadding, tile.rows.count - done)};
+      if (tile.row_scales) turned.row_scales = tile.row_scales + done;
+      kernels_.transpose(
+          {DType::kF32, tile.sums + done, tile.cols.count, turned.rows.count, tile.stride},
+          {turned_, turned.stride, kernels_.group});
+      run_epilogue(kernels_, p_, turned, values_, absmax_);
     }
   }
 

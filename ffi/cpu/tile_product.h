@@ -2,6 +2,8 @@
 // others afterwards.
 #pragma once
 
+#include <functional>
+
 #include "cpu/gemm_plan.h"
 #include "cpu/operand_reader.h"
 
@@ -28,7 +30,8 @@ struct TileProduct {
   int64_t sums_stride;
   float* scratch;
   float* shared_panels;  // Those of this column of tiles, if the plan shares them.
-  std::span<const Lookahead> epilogue_arrays = {};  // Fetched during the last slice.
+  // What the epilogue will read and write, as [M][N]. It is fetched during the last slice.
+  std::span<const Lookahead> epilogue_arrays = {};
 };
 
 int64_t stream_scratch(const GemmPlan& plan, int64_t k);
@@ -36,9 +39,13 @@ int64_t stream_scratch(const GemmPlan& plan, int64_t k);
 // that `packed_for` names. It must be null at a product's first tile.
 void stream_product(const TileProduct& tile, const StreamKernel*& packed_for);
 
+using Finish = std::function<void(Range rows)>;
+
 int64_t blocked_scratch(const GemmPlan& plan, int64_t k, int64_t group);
 // Every slice must be packed before any tile of the column is computed.
 void pack_shared_panels(const TileProduct& tile, int64_t slice);
-void blocked_product(const TileProduct& tile);
+// Calls `finish` with rows whose sums are complete: each strip while it is still in cache, or the
+// whole tile if the plan is swapped, where a strip would be a few columns of the result.
+void blocked_product(const TileProduct& tile, const Finish& finish);
 
 }  // namespace jax_fp8::cpu
