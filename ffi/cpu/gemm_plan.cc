@@ -127,8 +127,8 @@ void share_panels(GemmPlan& plan, int64_t cols, int64_t k, int64_t group, int64_
 }
 
 // Makes the tiles smaller until every thread has several.
-void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_unit, int64_t col_unit,
-                     int64_t threads) {
+void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_unit,
+                     const Kernels& kernels, int64_t threads) {
   // Tiles that pack their own panels lose more by being small.
   const int64_t each = plan.shares_panels ? kTasksPerThread : kTasksPerThread / 2;
   const int64_t wanted = threads > 1 ? each * threads : 1;
@@ -140,10 +140,11 @@ void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_uni
   const auto cut_cols = [&](int64_t tasks) {
     const int64_t pieces = ceil_div(tasks, ceil_div(rows, plan.tile_rows));
     const int64_t limit = std::max(cols / pieces, kLeastCols);
-    plan.tile_cols = even_piece(cols, std::min(plan.tile_cols, limit), col_unit);
+    plan.tile_cols = even_piece(cols, std::min(plan.tile_cols, limit), kernels.group);
   };
   // With shared panels, cutting rows repeats no packing, and shortens the wait for the last tile.
-  if (plan.shares_panels) cut_rows(3 * wanted);
+  // But every tile fetches the panels again.
+  if (plan.shares_panels) cut_rows(kernels.tuning.slow_l3 ? wanted : 3 * wanted);
   cut_cols(wanted);
   if (plan.shares_panels || ceil_div(cols, plan.tile_cols) < 2 * threads) cut_rows(wanted);
 }
@@ -179,7 +180,7 @@ GemmPlan plan_blocked(const GemmProblem& p, int64_t m, const Kernels& kernels, i
   const int64_t row_unit = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
   const int64_t tallest = plan.shares_panels ? kSharedTileRows : kTallTileRows;
   plan.tile_rows = even_piece(rows, tallest, row_unit);
-  cut_for_threads(plan, rows, cols, row_unit, kernels.group, threads);
+  cut_for_threads(plan, rows, cols, row_unit, kernels, threads);
   return plan;
 }
 

@@ -1,6 +1,6 @@
 // What the planner knows of each level's machines. The AVX2 record comes from timings on Zen 3,
-// the plain AVX-512 one from Skylake, and the BF16 one from Zen 4 and 5. The others follow from
-// published cache sizes and instruction rates.
+// the plain AVX-512 one from Skylake and Ice Lake, and the BF16 one from Zen 4 and 5. The others
+// follow from published cache sizes and instruction rates.
 #pragma once
 
 #include "cpu/caches.h"
@@ -26,6 +26,8 @@ struct Tuning {
   int64_t multiplies_per_byte;
   // A core takes about as long to read this much as to wake another.
   int64_t bytes_per_thread = 256 << 10;
+  // Whether L3 is as slow as a Xeon's, where short tiles wait for their shared panels.
+  bool slow_l3 = false;
   // Whether three bf16 products, of an f32 operand's exact terms, beat one f32 product.
   bool splits_f32 = false;
   // Whether to use Kernels::stream_subnormals.
@@ -57,7 +59,8 @@ inline constexpr Tuning kAvx512fTuning = {.caches = {32 << 10, 1 << 20},
                                           .slice_words = 512,
                                           .narrow_slice_words = 512,
                                           .staged_rows = 16,
-                                          .multiplies_per_byte = 8};
+                                          .multiplies_per_byte = 8,
+                                          .slow_l3 = true};
 
 // Zen 4 and 5, where vdpbf16ps does twice the work of an f32 multiply-add.
 inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
@@ -77,6 +80,7 @@ inline constexpr Tuning kAmxTuning = {.caches = {48 << 10, 2 << 20},
                                       .staged_rows = 12,
                                       .staged_rows_bf16 = 7,
                                       .multiplies_per_byte = 32,
+                                      .slow_l3 = true,
                                       .splits_f32 = true};
 
 }  // namespace jax_fp8::cpu
