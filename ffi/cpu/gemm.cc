@@ -135,7 +135,13 @@ class Worker {
 
 }  // namespace
 
-void run_gemm(const GemmProblem& p, const Kernels& kernels, const Pool& pool) {
+Kernel choose_kernel(GemmProblem p, const Kernels& kernels) {
+  p.n = std::max<int64_t>(p.n, 1);
+  const int64_t rows = p.grouped ? ceil_div(p.m, std::max<int64_t>(p.batch, 1)) : p.m;
+  return plan_gemm(p, std::max<int64_t>(rows, 1), kernels, 1).kernel;
+}
+
+void run(const GemmProblem& p, const Kernels& kernels, const Pool& pool) {
   const Schedule schedule = schedule_gemm(p, kernels, pool.threads);
   if (!schedule.sections.empty()) count_launch(schedule.sections.front().plan.kernel);
   const SharedScratch shared(schedule.shared_floats);

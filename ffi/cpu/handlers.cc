@@ -1,6 +1,7 @@
 #include "cpu/handlers.h"
 
-#include "cpu/gemm_plan.h"
+#include <utility>
+
 #include "cpu/levels.h"
 #include "cpu/targets.h"
 #include "xla_call.h"
@@ -10,57 +11,41 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-constexpr char kGemm[] = "jax_fp8_gemm";
-constexpr char kReduce[] = "jax_fp8_reduce";
-constexpr char kQuantize[] = "jax_fp8_quantize";
-
-template <const char* kTarget, auto describe, auto run>
+template <size_t kRow>
 ffi::Error execute(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    RawAttributes attributes) {
-  return guarded(kTarget, [&] {
+  return guarded(kTargets[kRow].name, [&] {
     const Pool pool{threads.num_threads(),
                     [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
-    run(describe(read_call(operands, results, attributes)), current_level().kernels, pool);
+    kTargets[kRow].run(read_call(operands, results, attributes), current_level().kernels, pool);
   });
 }
 
-template <const char* kTarget, auto describe, auto run>
-std::pair<std::string, void*> handler() {
-  XLA_FFI_DEFINE_HANDLER(entry, (execute<kTarget, describe, run>),
+// XLA takes a bare function, so each row of the table gets its own.
+template <size_t kRow>
+void* handler() {
+  XLA_FFI_DEFINE_HANDLER(entry, execute<kRow>,
                          ffi::Ffi::Bind()
                              .Ctx<ffi::ThreadPool>()
                              .RemainingArgs()
                              .RemainingRets()
                              .Attrs<RawAttributes>());
-  return {kTarget, reinterpret_cast<void*>(entry)};
+  return reinterpret_cast<void*>(entry);
 }
 
-Kernel choose_kernel(std::string_view target, const Call& call) {
-  if (target == kReduce) {
-    describe_reduce(call);
-    return Kernel::kReduce;
-  }
-  if (target == kQuantize) {
-    const bool quantizing = describe_quantize(call).direction == Direction::kQuantize;
-    return quantizing ? Kernel::kQuantize : Kernel::kDequantize;
-  }
-  require(target == kGemm, "unknown target '", target, "'");
-  GemmProblem p = describe_gemm(call);
-  p.n = std::max<int64_t>(p.n, 1);
-  const int64_t rows = p.grouped ? ceil_div(p.m, std::max<int64_t>(p.batch, 1)) : p.m;
-  return plan_gemm(p, std::max<int64_t>(rows, 1), current_level().kernels, 1).kernel;
+template <size_t... kRows>
+std::map<std::string, void*> handlers_of(std::index_sequence<kRows...>) {
+  return {{kTargets[kRows].name, handler<kRows>()}...};
 }
 
 }  // namespace
 
 std::map<std::string, void*> handlers() {
-  return {handler<kGemm, describe_gemm, run_gemm>(),
-          handler<kReduce, describe_reduce, run_reduce>(),
-          handler<kQuantize, describe_quantize, run_quantize>()};
+  return handlers_of(std::make_index_sequence<std::size(kTargets)>());
 }
 
 std::string kernel_for(std::string_view target, const Call& call) {
-  const Kernel kernel = choose_kernel(target, call);
+  const Kernel kernel = target_named(target).choose_kernel(call, current_level().kernels);
   return std::string(current_level().name).append(" ").append(kKernelNames[int(kernel)]);
 }
 

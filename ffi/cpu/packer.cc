@@ -6,7 +6,7 @@ namespace jax_fp8::cpu {
 namespace {
 
 // Source rows staged at once, few enough to stay in L1.
-constexpr int64_t kStagedRows = 32;
+constexpr int64_t kRowsInL1 = 32;
 
 int64_t staged_stride(const GemmPlan& plan) {
   return padded_stride(std::max({plan.k_step, plan.tile_cols, kTransposedRows}));
@@ -23,7 +23,7 @@ void prefetch(const Lookahead& lines) {
 }  // namespace
 
 int64_t Packer::scratch_floats(const GemmPlan& plan) {
-  return (2 * kStagedRows + 1) * staged_stride(plan);
+  return (2 * kRowsInL1 + 1) * staged_stride(plan);
 }
 
 Packer::Packer(const Kernels& kernels, const GemmPlan& plan, float* scratch)
@@ -31,10 +31,10 @@ Packer::Packer(const Kernels& kernels, const GemmPlan& plan, float* scratch)
       plan_(plan),
       stride_(staged_stride(plan)),
       staged_(scratch),
-      words_(staged_ + kStagedRows * stride_),
-      spare_(words_ + kStagedRows * stride_) {}
+      words_(staged_ + kRowsInL1 * stride_),
+      spare_(words_ + kRowsInL1 * stride_) {}
 
-// The words of a window of at most kStagedRows source rows, the way that the operand lies.
+// The words of a window of at most kRowsInL1 source rows, the way that the operand lies.
 void Packer::read_words(const OperandReader& from, Range rows, Range k, int term,
                         const Words& to) const {
   const Window window = from.window(rows, k);
@@ -49,7 +49,7 @@ void Packer::read_words(const OperandReader& from, Range rows, Range k, int term
   }
   if (is_fp8(window.dtype) || window.dtype == DType::kBF16) {
     if (!scales && from.k_contiguous()) return kernels_.bf16->widen(window, {}, to);
-    if (!scales) return kernels_.bf16->pair_rows(window, kStagedRows, to);
+    if (!scales) return kernels_.bf16->pair_rows(window, kRowsInL1, to);
     if (from.k_contiguous() && from.has_whole_runs(k)) {
       return kernels_.bf16->widen(window, from.read_run_scales(rows, k, staged_), to);
     }
@@ -60,7 +60,7 @@ void Packer::read_words(const OperandReader& from, Range rows, Range k, int term
     staged.cols = round_up(k.count, 32);
   } else {
     std::fill(staged_ + staged.rows * stride_, words_, 0.f);
-    staged.rows = kStagedRows;
+    staged.rows = kRowsInL1;
   }
   kernels_.bf16->pair_terms(staged, term, !from.k_contiguous(), to);
 }
@@ -69,10 +69,10 @@ void Packer::pack(const OperandReader& from, Range rows, Range k, int term, bool
                   const Words& to) const {
   const bool source_along_k = from.k_contiguous();
   const int64_t source_rows = source_along_k ? rows.count : k.count;
-  for (int64_t done = 0; done < source_rows; done += kStagedRows) {
+  for (int64_t done = 0; done < source_rows; done += kRowsInL1) {
     Range part_rows = rows, part_k = k;
     Range& part = source_along_k ? part_rows : part_k;
-    part = {part.start + done, std::min(kStagedRows, source_rows - done)};
+    part = {part.start + done, std::min(kRowsInL1, source_rows - done)};
     const int64_t first = source_along_k ? done : depth_in_words(plan_, done);
     if (source_along_k == along_k) {
       read_words(from, part_rows, part_k, term,
@@ -84,7 +84,7 @@ void Packer::pack(const OperandReader& from, Range rows, Range k, int term, bool
                        source_along_k ? depth : rows.count, stride_};
     read_words(from, part_rows, part_k, term, {words_, stride_, kernels_.group});
     // The next rows come from memory while these are transposed.
-    part = {part.start + kStagedRows, std::min(kStagedRows, source_rows - done - kStagedRows)};
+    part = {part.start + kRowsInL1, std::min(kRowsInL1, source_rows - done - kRowsInL1)};
     prefetch(from.lookahead(part_rows, part_k));
     const int64_t offset = first / kernels_.group * to.group_stride + first % kernels_.group;
     kernels_.transpose(words, {to.data + offset, to.row_stride, to.group_stride});

@@ -18,7 +18,7 @@ constexpr int64_t kTileElements = 64 << 10;
 // Columns converted at once, so that their factors stay in L1.
 constexpr int64_t kColumns = 2048;
 // Transposed codes pass through a buffer of this many rows: a cache line of each column.
-constexpr int64_t kStagedRows = 64;
+constexpr int64_t kTransposedRows = 64;
 constexpr int64_t kStagedStride = kColumns + 64;
 // The most elements for which reading a tile a second time is cheaper than a second pass.
 constexpr int64_t kLargestFusedTile = 512 << 10;
@@ -113,10 +113,10 @@ class Converter {
   }
 
   void convert(const Tile& tile) {
-    for (int64_t row = 0; row < tile.rows.count; row += kStagedRows) {
+    for (int64_t row = 0; row < tile.rows.count; row += kTransposedRows) {
       for (int64_t col = 0; col < tile.cols.count; col += kColumns) {
         convert_part({tile.matrix,
-                      {tile.rows.start + row, std::min(kStagedRows, tile.rows.count - row)},
+                      {tile.rows.start + row, std::min(kTransposedRows, tile.rows.count - row)},
                       {tile.cols.start + col, std::min(kColumns, tile.cols.count - col)}});
       }
     }
@@ -125,7 +125,7 @@ class Converter {
  private:
   static constexpr int64_t kBufferFloats = kColumns + 64;
   static constexpr int64_t kScratchFloats =
-      2 * kBufferFloats + WindowFolder::kScratchFloats + kStagedRows * kStagedStride / 4;
+      2 * kBufferFloats + WindowFolder::kScratchFloats + kTransposedRows * kStagedStride / 4;
 
   void* wide_at(int64_t matrix, int64_t row, int64_t col) const {
     return advance(wide_.data, wide_.dtype, (matrix * g_.rows.size + row) * g_.cols.size + col);
@@ -207,14 +207,14 @@ void compute_all_scales(const QuantizeProblem& p, const Geometry& g, const Kerne
   const Buffer grid{p.input.dtype, nullptr, Ints(dims.data(), rank)};
   std::vector<char> largest(grid.size() * size_of(grid.dtype));
   if (p.input.size() > 0) {
-    run_reduce({Reduction::kAbsMax,
-                grid.dtype,
-                p.input.data,
-                p.input.size(),
-                map_blocks(p.input.dims, p.block, grid),
-                grid.size(),
-                {largest.data()}},
-               kernels, pool);
+    run(ReduceProblem{Reduction::kAbsMax,
+                      grid.dtype,
+                      p.input.data,
+                      p.input.size(),
+                      map_blocks(p.input.dims, p.block, grid),
+                      grid.size(),
+                      {largest.data()}},
+        kernels, pool);
   }
   const int64_t rows = p.transposed ? dims[rank - 2] : 1,
                 cols = p.transposed ? dims[rank - 1] : grid.size();
@@ -232,14 +232,18 @@ void compute_all_scales(const QuantizeProblem& p, const Geometry& g, const Kerne
 
 }  // namespace
 
-void run_quantize(const QuantizeProblem& p, const Kernels& kernels, const Pool& pool) {
+Kernel choose_kernel(const QuantizeProblem& p, const Kernels&) {
+  return p.direction == Direction::kQuantize ? Kernel::kQuantize : Kernel::kDequantize;
+}
+
+void run(const QuantizeProblem& p, const Kernels& kernels, const Pool& pool) {
   if (p.input.size() == 0) {
     if (p.computes_scale) compute_all_scales(p, {}, kernels, pool);
     return;
   }
-  count_launch(p.direction == Direction::kQuantize ? Kernel::kQuantize : Kernel::kDequantize);
+  count_launch(choose_kernel(p, kernels));
   const Geometry g = geometry_of(p);
-  const int64_t least_rows = std::min(p.transposed ? kStagedRows : 1, g.rows.size);
+  const int64_t least_rows = std::min(p.transposed ? kTransposedRows : 1, g.rows.size);
   int64_t rows = round_up(least_rows, g.rows.block);
   int64_t cols = round_up(std::max<int64_t>(kTileElements / rows, 256), g.cols.block);
   const bool blocks_span_matrices =
@@ -250,7 +254,7 @@ void run_quantize(const QuantizeProblem& p, const Kernels& kernels, const Pool& 
                      rows * std::min(cols, g.cols.size) <= largest_tile;
   if (p.computes_scale && !fused) compute_all_scales(p, g, kernels, pool);
   if (!fused) {
-    rows = std::min(g.rows.block > 1 ? kStagedRows : least_rows, g.rows.size);
+    rows = std::min(g.rows.block > 1 ? kTransposedRows : least_rows, g.rows.size);
     cols = round_up(kTileElements / rows, kColumns);
   }
   if (cols > g.cols.size) rows *= cols / g.cols.size;

@@ -146,7 +146,9 @@ class Reducer {
 
 }  // namespace
 
-void run_reduce(const ReduceProblem& p, const Kernels& kernels, const Pool& pool) {
+Kernel choose_kernel(const ReduceProblem&, const Kernels&) { return Kernel::kReduce; }
+
+void run(const ReduceProblem& p, const Kernels& kernels, const Pool& pool) {
   if (p.size == 0) {
     std::fill_n(static_cast<float*>(p.results[0]), p.result_size, 0.f);
     return;

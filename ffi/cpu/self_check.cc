@@ -15,7 +15,6 @@ namespace {
 using enum DType;
 using Array = Trial::Array;
 using Shape = Trial::Shape;
-using Target = Trial::Target;
 
 constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
 // Rows that reach a stream kernel and the blocked ones at every level. Each level takes one of the
@@ -74,7 +73,7 @@ class Checker {
   }
 
   Trial product(int64_t m, int64_t n, int64_t k, DType lhs, DType rhs, bool along_k) {
-    return {Target::kGemm,
+    return {"jax_fp8_gemm",
             {integers(lhs, {m, k}), integers(rhs, along_k ? Shape{n, k} : Shape{k, n})},
             {Array(kF32, {m, n})},
             {{"operands", "lhs rhs"},
@@ -208,8 +207,8 @@ class Checker {
       reference_.narrow(&kNaN, 1, dtype, advance(input.bytes.data(), dtype, 301));
       for (const Shape& block : {Shape{1, 0}, {0, 1}, {1, 6}}) {
         const Shape grid = grid_of(input.dims, block);
-        check({Target::kReduce, {input}, {Array(kF32, grid)}, {{"op", "sum"}, {"block", block}}});
-        check({Target::kReduce,
+        check({"jax_fp8_reduce", {input}, {Array(kF32, grid)}, {{"op", "sum"}, {"block", block}}});
+        check({"jax_fp8_reduce",
                {input},
                {Array(dtype, grid), Array(dtype, grid)},
                {{"op", "minmax"}, {"block", block}}});
@@ -224,11 +223,11 @@ class Checker {
         reference_.narrow(&kNaN, 1, wide, input.bytes.data());
         const bool transposed = wide == kF32;
         const Shape dims = transposed ? Shape{45, 19} : input.dims, block = {1, 32};
-        check({Target::kQuantize,
+        check({"jax_fp8_quantize",
                {input},
                {Array(format, dims), Array(scale, grid_of(dims, block))},
                {{"block", block}, {"transposed", int64_t{transposed}}}});
-        check({Target::kQuantize,
+        check({"jax_fp8_quantize",
                {integers(format, dims), any_of({0.5, 1, 2}, scale, grid_of(dims, block))},
                {Array(wide, dims)},
                {{"block", block}}});

@@ -27,16 +27,13 @@ std::vector<Trial::Array> Trial::run(const Kernels& kernels) const {
     std::visit([&](const auto& value) { call.attributes.push_back({named.first, value}); },
                named.second);
   }
-  if (target == Target::kGemm) run_gemm(describe_gemm(call), kernels, {});
-  if (target == Target::kReduce) run_reduce(describe_reduce(call), kernels, {});
-  if (target == Target::kQuantize) run_quantize(describe_quantize(call), kernels, {});
+  target_named(target).run(call, kernels, {});
   return written;
 }
 
 std::string Trial::describe() const {
-  constexpr const char* kNames[] = {"gemm", "reduce", "quantize"};
   std::ostringstream text;
-  text << kNames[static_cast<int>(target)] << " of";
+  text << target << " of";
   for (const Array& array : operands) text << ' ' << name_of(array.dtype) << List{array.dims};
   for (const auto& [name, value] : attributes) {
     if (const auto* words = std::get_if<std::string>(&value)) text << ", " << name << ' ' << *words;

@@ -12,7 +12,6 @@ namespace jax_fp8::cpu {
 class Trial {
  public:
   using Shape = std::vector<int64_t>;
-  enum class Target { kGemm, kReduce, kQuantize };
 
   struct Array {
     DType dtype;
@@ -23,7 +22,7 @@ class Trial {
     int64_t size() const { return bytes.size() / size_of(dtype); }
   };
 
-  Target target;
+  std::string_view target;
   std::vector<Array> operands = {}, results = {};
   std::map<std::string, std::variant<int64_t, std::string, Shape>> attributes = {};
   float tolerance = 0;  // Relative.

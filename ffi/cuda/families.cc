@@ -4,6 +4,7 @@
 
 #include "cuda/shape_class.h"
 #include "cuda/source.h"
+#include "cuda/targets.h"
 
 namespace jax_fp8::cuda {
 namespace {
@@ -24,18 +25,14 @@ Decision describe_and_plan(const Call& call, const Hardware& hardware) {
 
 // In order of preference.
 constexpr Family kFamilies[] = {
-    {"wgmma", kGemmTarget, true, describe_and_plan<describe_gemm, plan_wgmma>},
-    {"mma", kGemmTarget, false, describe_and_plan<describe_gemm, plan_mma>},
-    {"reduce", kReduceTarget, false, describe_and_plan<describe_reduce, plan_reduce>},
-    {"quantize", kQuantizeTarget, false, describe_and_plan<describe_quantize, plan_quantize>},
+    {"wgmma", "jax_fp8_gemm", true, describe_and_plan<describe_gemm, plan_wgmma>},
+    {"mma", "jax_fp8_gemm", false, describe_and_plan<describe_gemm, plan_mma>},
+    {"reduce", "jax_fp8_reduce", false, describe_and_plan<describe_reduce, plan_reduce>},
+    {"quantize", "jax_fp8_quantize", false, describe_and_plan<describe_quantize, plan_quantize>},
 };
 
 bool runs_on(const Family& family, const Hardware& hardware) {
   return family.hopper_only ? hardware.architecture == 90 : hardware.architecture >= 80;
-}
-
-OperandPointers pointers_of(const GemmOperand& operand) {
-  return {operand.data, operand.scale.data, operand.index};
 }
 
 }  // namespace
@@ -53,7 +50,7 @@ Selection select_families(std::string_view choice, const std::function<const Nam
 
 Decision decide(std::string_view target, const Call& call, const Selection& selection,
                 const Hardware& hardware) {
-  require(std::ranges::count(kFamilies, target, &Family::target), "unknown target '", target, "'");
+  target_named(target);
   Declined last{"no kernel family is selected for it on this GPU"};
   for (const Family& family : kFamilies) {
     if (!selection.families.contains(family.name)) continue;
@@ -80,18 +77,8 @@ Decision decide(std::string_view target, const Call& call, const Selection& sele
 }
 
 Arguments arguments_of(std::string_view target, const Call& call) {
-  Arguments args{};
-  static_assert(std::size(args.sides) == kMaxSides && std::size(args.results) == kMaxResults);
-  if (target == kGemmTarget) {
-    const GemmProblem problem = describe_gemm(call);
-    args.lhs = pointers_of(problem.lhs);
-    args.rhs = pointers_of(problem.rhs);
-    args.group_sizes = problem.group_sizes;
-    std::ranges::transform(problem.sides, args.sides, &MappedArray::data);
-  } else {
-    args.input = call.operands[0].data;
-    if (target == kQuantizeTarget) args.scale = describe_quantize(call).scale.data;
-  }
+  Arguments args = target_named(target).operands(call);
+  static_assert(std::size(args.results) == kMaxResults);
   std::ranges::transform(call.results, args.results, &Buffer::data);
   return args;
 }

@@ -9,10 +9,6 @@
 
 namespace jax_fp8::cuda {
 
-inline constexpr char kGemmTarget[] = "jax_fp8_gemm";
-inline constexpr char kReduceTarget[] = "jax_fp8_reduce";
-inline constexpr char kQuantizeTarget[] = "jax_fp8_quantize";
-
 using Names = std::set<std::string, std::less<>>;
 
 // The families in play. `auto` takes one only for the classes of shapes in which it has won.

@@ -1,4 +1,5 @@
 #include "cuda/gemm_source.h"
+#include "cuda/targets.h"
 
 #include <algorithm>
 
@@ -120,8 +121,8 @@ Source gemm_source(const GemmProblem& problem, const Tiling& tiling) {
   out.flag("kGrouped", problem.grouped);
   out.integer("kTileM", tiling.tile_m);
   out.integer("kTileN", tiling.tile_n);
-  out.constant("u32", "kTileRows", tiling.rows);
-  out.constant("u32", "kTileCols", tiling.cols);
+  out.constant("u32", "kTilesAlongM", tiling.rows);
+  out.constant("u32", "kTilesAlongN", tiling.cols);
   out.constant("u32", "kTiles", tiling.count);
   out.constant("u32", "kBand", std::min<int64_t>(kBandRows / tiling.tile_m, tiling.rows));
   const bool has_product = problem.k > 0 && problem.batch > 0;
@@ -140,6 +141,17 @@ std::vector<Plan::Zeroed> absmax_results(const GemmProblem& problem) {
     }
   }
   return zeroed;
+}
+
+Arguments gemm_operands(const Call& call) {
+  const GemmProblem problem = describe_gemm(call);
+  Arguments args{};
+  args.lhs = {problem.lhs.data, problem.lhs.scale.data, problem.lhs.index};
+  args.rhs = {problem.rhs.data, problem.rhs.scale.data, problem.rhs.index};
+  args.group_sizes = problem.group_sizes;
+  static_assert(std::size(args.sides) == kMaxSides);
+  std::ranges::transform(problem.sides, args.sides, &MappedArray::data);
+  return args;
 }
 
 }  // namespace jax_fp8::cuda

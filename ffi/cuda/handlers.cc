@@ -1,6 +1,9 @@
 #include "cuda/handlers.h"
 
+#include <utility>
+
 #include "cuda/runtime.h"
+#include "cuda/targets.h"
 #include "xla_call.h"
 
 namespace jax_fp8::cuda {
@@ -18,15 +21,16 @@ auto bind_call() {
       .template Attrs<RawAttributes>();
 }
 
-template <const char* kTarget, ffi::ExecutionStage kStage>
+template <size_t kRow, ffi::ExecutionStage kStage>
 ffi::Error run_stage(Stream stream, ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
                      ffi::RemainingRets results, RawAttributes attributes) {
-  return guarded(kTarget, [&] {
+  const char* const target = kTargets[kRow].name;
+  return guarded(target, [&] {
     const Call call = read_call(operands, results, attributes);
     if constexpr (kStage == ffi::ExecutionStage::kInitialize) {
-      Runtime::installed()->load(kTarget, call, stream);
+      Runtime::installed()->load(target, call, stream);
     } else {
-      Runtime::installed()->launch(kTarget, call, stream, [&](size_t bytes) {
+      Runtime::installed()->launch(target, call, stream, [&](size_t bytes) {
         const std::optional<void*> memory = scratch.Allocate(bytes, 16);
         if (!memory) throw std::bad_alloc();
         return *memory;
@@ -35,29 +39,28 @@ ffi::Error run_stage(Stream stream, ffi::ScratchAllocator scratch, ffi::Remainin
   });
 }
 
-// XLA takes scratch memory back when the handler returns, while a graph would go on using it. So a
-// target whose plans can have a workspace must stay out of graphs.
-template <const char* kTarget, ffi::ExecutionStage kStage, bool kJoinsGraphs>
+// XLA takes a bare function, so each row of the table gets its own.
+template <size_t kRow, ffi::ExecutionStage kStage>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   static auto* const handler =
-      kJoinsGraphs ? bind_call<kStage>()
-                         .To(run_stage<kTarget, kStage>, {ffi::Traits::kCmdBufferCompatible})
-                         .release()
-                   : bind_call<kStage>().To(run_stage<kTarget, kStage>).release();
+      kTargets[kRow].joins_graphs
+          ? bind_call<kStage>()
+                .To(run_stage<kRow, kStage>, {ffi::Traits::kCmdBufferCompatible})
+                .release()
+          : bind_call<kStage>().To(run_stage<kRow, kStage>).release();
   return handler->Call(frame);
 }
 
-template <const char* kTarget, bool kJoinsGraphs>
-Handlers handlers_of() {
-  return {kTarget, handle<kTarget, ffi::ExecutionStage::kInitialize, kJoinsGraphs>,
-          handle<kTarget, ffi::ExecutionStage::kExecute, kJoinsGraphs>};
+template <size_t... kRows>
+std::vector<Handlers> handlers_of(std::index_sequence<kRows...>) {
+  return {{kTargets[kRows].name, handle<kRows, ffi::ExecutionStage::kInitialize>,
+           handle<kRows, ffi::ExecutionStage::kExecute>}...};
 }
 
 }  // namespace
 
-std::array<Handlers, 3> handlers() {
-  return {handlers_of<kGemmTarget, true>(), handlers_of<kQuantizeTarget, true>(),
-          handlers_of<kReduceTarget, false>()};
+std::vector<Handlers> handlers() {
+  return handlers_of(std::make_index_sequence<std::size(kTargets)>());
 }
 
 }  // namespace jax_fp8::cuda

@@ -1,7 +1,7 @@
-// The CUDA handlers of the three FFI targets.
+// The CUDA handlers of the FFI targets.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "xla/ffi/api/c_api.h"
 
@@ -13,6 +13,6 @@ struct Handlers {
   XLA_FFI_Handler* execute;
 };
 
-std::array<Handlers, 3> handlers();
+std::vector<Handlers> handlers();
 
 }  // namespace jax_fp8::cuda

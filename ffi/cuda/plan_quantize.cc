@@ -1,5 +1,6 @@
 // Chooses the constants of kernels/quantize.cuh.
 #include "cuda/cell_source.h"
+#include "cuda/targets.h"
 
 namespace jax_fp8::cuda {
 namespace {
@@ -49,6 +50,13 @@ Decision plan_quantize(const QuantizeProblem& problem, const Hardware& hardware)
   }
   plan.launches.push_back(grid.launch("jax_fp8_quantize", fused));
   return plan;
+}
+
+Arguments quantize_operands(const Call& call) {
+  Arguments args{};
+  args.input = call.operands[0].data;
+  args.scale = describe_quantize(call).scale.data;
+  return args;
 }
 
 }  // namespace jax_fp8::cuda

@@ -1,5 +1,6 @@
 // Chooses the constants of kernels/reduce.cuh.
 #include "cuda/cell_source.h"
+#include "cuda/targets.h"
 
 namespace jax_fp8::cuda {
 
@@ -26,6 +27,12 @@ Decision plan_reduce(const ReduceProblem& problem, const Hardware& hardware) {
                              ceil_div(problem.result_size, grid.kThreads / 32), grid.kThreads, 0});
   }
   return plan;
+}
+
+Arguments reduce_operands(const Call& call) {
+  Arguments args{};
+  args.input = call.operands[0].data;
+  return args;
 }
 
 }  // namespace jax_fp8::cuda

@@ -46,10 +46,7 @@ std::string refusal(const Request& request) {
 }
 
 void run(Target target, const Call& call, const Level& level, const cpu::Pool& pool) {
-  const cpu::Kernels& kernels = level.kernels;
-  if (target == Target::kGemm) cpu::run_gemm(describe_gemm(call), kernels, pool);
-  if (target == Target::kReduce) cpu::run_reduce(describe_reduce(call), kernels, pool);
-  if (target == Target::kQuantize) cpu::run_quantize(describe_quantize(call), kernels, pool);
+  cpu::kTargets[static_cast<int>(target)].run(call, level.kernels, pool);
 }
 
 Launches run(const Request& request, const Level& level) {

@@ -13,6 +13,7 @@ namespace jax_fp8::test {
 
 using cpu::Kernel;
 
+// The rows of cpu::kTargets.
 enum class Target { kGemm, kReduce, kQuantize };
 
 struct Request {

@@ -65,12 +65,12 @@ DEVICE Tile find_group_rows(const Arguments& args, u32 tile_row) {
 // Tiles run down a band of kBand rows before they move right, so that the tiles in flight share
 // their operands in L2.
 DEVICE Tile find_tile(const Arguments& args, u32 index) {
-  const u32 within = index % (kTileRows * kTileCols);
-  const u32 band_top = within / (kBand * kTileCols) * kBand;
-  const u32 in_band = within % (kBand * kTileCols);
-  const u32 height = lesser<u32>(kBand, kTileRows - band_top);
+  const u32 within = index % (kTilesAlongM * kTilesAlongN);
+  const u32 band_top = within / (kBand * kTilesAlongN) * kBand;
+  const u32 in_band = within % (kBand * kTilesAlongN);
+  const u32 height = lesser<u32>(kBand, kTilesAlongM - band_top);
   const u32 tile_row = band_top + in_band % height;
-  Tile tile{int(index / (kTileRows * kTileCols)), int(tile_row * kTileM), kM, 0, true};
+  Tile tile{int(index / (kTilesAlongM * kTilesAlongN)), int(tile_row * kTileM), kM, 0, true};
   if constexpr (kGrouped) tile = find_group_rows(args, tile_row);
   tile.col = in_band / height * kTileN;
   return tile;
