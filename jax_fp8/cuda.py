@@ -4,8 +4,6 @@ Planning, compiling and launching happen in `_native.cuda`, which opens the driv
 when a kernel is wanted.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -13,22 +11,19 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 
 from jax_fp8 import verdict
 from jax_fp8._native import cuda as _backend
-
-if TYPE_CHECKING:
-    from jax_fp8.ffi import Request
+from jax_fp8.request import Request
 
 _warned = False
 
 
 @functools.cache
 def register() -> None:
-    """Registers the three targets for CUDA. JAX holds them until its CUDA plugin starts."""
+    """Registers the targets for CUDA. JAX holds them until its CUDA plugin starts."""
     configure()
     for target, stages in _backend.handlers().items():
         jax.ffi.register_ffi_target(target, stages, platform="CUDA")

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jax_fp8 import _native, cuda
-from jax_fp8.formats import short_name
+from jax_fp8 import _native, cuda, request
 
 GEMM = "jax_fp8_gemm"
 REDUCE = "jax_fp8_reduce"
@@ -46,25 +44,8 @@ def int_array(values: Sequence[int | None]) -> np.ndarray:
     return np.array([value or 0 for value in values], np.int64)
 
 
-class Request(NamedTuple):
+class Request(request.Request):
     """A call to a target, without its data."""
-
-    target: str
-    operands: tuple[jax.ShapeDtypeStruct, ...]
-    results: tuple[jax.ShapeDtypeStruct, ...]
-    attributes: dict[str, Any]
-
-    def describe(self) -> tuple[Any, ...]:
-        """The form that the native planners take."""
-        operands, results = (
-            [(short_name(each.dtype), each.shape) for each in arrays]
-            for arrays in (self.operands, self.results)
-        )
-        attributes = {
-            name: value.tolist() if isinstance(value, np.ndarray) else value
-            for name, value in self.attributes.items()
-        }
-        return self.target, operands, results, attributes
 
     def kernel(self, platform: str | None) -> str | None:
         """The kernel that would run on `platform`, or None if it has none for this call."""

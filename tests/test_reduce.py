@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import jax_fp8 as fp8
 from jax_fp8.formats import E5M2
-from jax_fp8.primitives.reduce import Reduce
+from jax_fp8.primitives.reduce import Reduce, ReduceArgs
 from tests.support import (
     BF16,
     E4M3FN,
@@ -121,7 +121,9 @@ def test_pairs_of_codes(level, dtype, axis):
     ):
         for result in (
             function(x, axis),
-            Reduce(function.__name__, (None, 1)).reference("cpu", jnp.asarray(pairs))[0][0],
+            Reduce(function.__name__, (None, 1)).reference("cpu", ReduceArgs(jnp.asarray(pairs)))[
+                0
+            ][0],
         ):
             assert_array_equal(f64(result), pick(a, b))
             zeros = (a == 0) & (b == 0)

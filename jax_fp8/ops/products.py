@@ -23,7 +23,7 @@ from jax_fp8.formats import F32, FLOATS, is_fp8, is_one_of, is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.precision import allows_quantizing
 from jax_fp8.primitives.contraction import DOTS, Contraction, as_group_sizes
-from jax_fp8.primitives.dot import Dot
+from jax_fp8.primitives.dot import Dot, DotArgs
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.recipes import Recipe
@@ -98,7 +98,9 @@ def _replay(jaxpr: Any, args: Sequence[Any], recipe: Recipe | None, has_fp8: boo
                 lhs, rhs = (
                     x if isinstance(x, Operand) else Operand.of(jnp.asarray(x)) for x in inputs[:2]
                 )
-                outputs = op.bind(lhs, rhs, as_group_sizes(inputs[2]) if inputs[2:] else None)
+                outputs = op.bind(
+                    DotArgs(lhs, rhs, as_group_sizes(inputs[2]) if inputs[2:] else None)
+                )
             elif name == "jit":
                 outputs = _replay(eqn.params["jaxpr"], inputs, recipe, has_fp8)
             elif lazy and name == "squeeze":

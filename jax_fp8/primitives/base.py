@@ -1,9 +1,9 @@
-"""What the primitives share. Each binds pytrees, and an `op` with its static parts and rules."""
+"""What the primitives share. Each binds a record of arrays, and an `op` with its static parts."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 from jax import Array
@@ -13,37 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_fp8 import compat
 from jax_fp8.primitives.device import ACCELERATORS, Device
 
-
-class Op(ABC):
-    """Subclasses are frozen dataclasses, whose methods take the arguments that were bound."""
-
-    primitive: ClassVar[Primitive]
-
-    def __init_subclass__(cls, name: str | None = None) -> None:
-        if name is not None:
-            cls.primitive = _define(name)
-
-    def bind(self, *args: Any) -> list[Array]:
-        leaves, tree = jax.tree.flatten(args)
-        return self.primitive.bind(*leaves, op=self, tree=tree, devices=compat.NEEDS_DEVICES)
-
-    @abstractmethod
-    def result_avals(self, *args: Any) -> Sequence[Any]: ...
-
-    @abstractmethod
-    def lower(self, target: "Target", *args: Any) -> Sequence[Array]: ...
-
-    @abstractmethod
-    def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
-        """The results and their batch axis. `axes` has the structure of `args`."""
-
-    def jvp(self, args: Any, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
-        """`tangents` has the structure of `args`, with None for zeros."""
-        raise TypeError(f"{self.primitive} has no derivative; differentiate the function around it")
-
-    def transpose(self, cotangents: Sequence[Any], args: Any) -> Any:
-        """Gives the structure of `args`, with None wherever there is no cotangent."""
-        raise TypeError(f"{self.primitive} is not linear")
+Args = TypeVar("Args")
 
 
 class Target(NamedTuple):
@@ -53,9 +23,42 @@ class Target(NamedTuple):
     context: mlir.LoweringRuleContext
 
 
+class Op(ABC, Generic[Args]):
+    """Subclasses are frozen dataclasses. `Args` is a pytree with a named field for each operand."""
+
+    primitive: ClassVar[Primitive]
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        super().__init_subclass__()
+        if name is not None:
+            cls.primitive = _define(name)
+
+    def bind(self, args: Args) -> list[Array]:
+        leaves, tree = jax.tree.flatten(args)
+        return self.primitive.bind(*leaves, op=self, tree=tree, devices=compat.NEEDS_DEVICES)
+
+    @abstractmethod
+    def result_avals(self, args: Args) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def lower(self, target: Target, args: Args) -> Sequence[Array]: ...
+
+    @abstractmethod
+    def batch(self, mapped: Any, args: Args, axes: Any) -> tuple[Sequence[Array], int]:
+        """The results and their batch axis. `axes` is the same record, of mapped axes."""
+
+    def jvp(self, args: Args, tangents: Args) -> tuple[Sequence[Array], Sequence[Any]]:
+        """`tangents` has None for zeros."""
+        raise TypeError(f"{self.primitive} has no derivative; differentiate the function around it")
+
+    def transpose(self, cotangents: Sequence[Any], args: Args) -> Args:
+        """The cotangents of `args`, with None wherever there is none."""
+        raise TypeError(f"{self.primitive} is not linear")
+
+
 @functools.lru_cache(maxsize=4096)
 def _compiled(op: Op, tree: Any) -> Callable[..., list[Array]]:
-    return jax.jit(lambda *leaves: op.bind(*tree.unflatten(leaves)))
+    return jax.jit(lambda *leaves: op.bind(tree.unflatten(leaves)))
 
 
 def _run_eagerly(*leaves: Array, op: Op, tree: Any, **_: Any) -> list[Array]:
@@ -65,14 +68,14 @@ def _run_eagerly(*leaves: Array, op: Op, tree: Any, **_: Any) -> list[Array]:
 
 def _abstract_eval(*avals: Any, op: Op, tree: Any, **_: Any) -> list[Any]:
     structs = [compat.struct_of(compat.varying_as(aval, ())) for aval in avals]
-    return [compat.varying_as(each, avals) for each in op.result_avals(*tree.unflatten(structs))]
+    return [compat.varying_as(each, avals) for each in op.result_avals(tree.unflatten(structs))]
 
 
 def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any, **_: Any) -> Any:
     target = Target(Device.of(platform, context), context)
 
     def body(*leaves: Array) -> list[Array]:
-        return list(op.lower(target, *tree.unflatten(leaves)))
+        return list(op.lower(target, tree.unflatten(leaves)))
 
     # The abstract evaluation has settled what varies across a shard_map; a device need not know.
     unvarying = context.replace(avals_in=[compat.varying_as(each, ()) for each in context.avals_in])
@@ -83,7 +86,7 @@ def _batch(
     axis: Any, leaves: Any, axes: Any, *, op: Op, tree: Any, **_: Any
 ) -> tuple[Any, list[int | None]]:
     if all(each is None for each in axes):
-        unmapped = op.bind(*tree.unflatten(leaves))
+        unmapped = op.bind(tree.unflatten(leaves))
         return unmapped, [None] * len(unmapped)
     results, out_axis = op.batch(axis, tree.unflatten(leaves), tree.unflatten(axes))
     return list(results), [out_axis] * len(results)

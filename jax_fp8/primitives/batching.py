@@ -1,5 +1,6 @@
 """Gives operands the axis that vmap adds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,3 +37,16 @@ def batched_operand(operand: Operand, axes: Any, size: int) -> Operand:
     if axes.scale is None:
         return grown.replace(block=replaced(grown.block, axis, None))
     return grown
+
+
+def loop_over(size: int, function: Callable[[Any], Any], args: Any, axes: Any) -> Any:
+    """vmap as a loop, for grouped products, which have no batch axes."""
+    tree: Any
+    leaves, tree = jax.tree.flatten(args)
+    pairs = list(zip(leaves, tree.flatten_up_to(axes), strict=True))
+
+    def one(i: Array) -> Any:
+        picked = [x if a is None else lax.dynamic_index_in_dim(x, i, a, False) for x, a in pairs]
+        return function(tree.unflatten(picked))
+
+    return lax.map(one, jnp.arange(size))

@@ -139,6 +139,16 @@ class Contraction:
         rank = len(self.result_axes(LHS, ndims)) + len(self.free(RHS, ndims[RHS]))
         return lax.expand_dims(values, other_axes(rank, tuple(places.values())))
 
+    def without_outer_scale(
+        self, side: int | None, operands: Sequence[Operand]
+    ) -> tuple[list[Operand], Array | int]:
+        """The operands with that scale taken off, and the factor that their product then needs."""
+        bare = list(operands)
+        if side is None:
+            return bare, 1
+        bare[side] = bare[side].with_scales(None)
+        return bare, self.outer_scale(side, operands)
+
     def would_copy_data(self, operands: Sequence[Operand], axes: Sequence[Any]) -> int | None:
         """The side, if any, of which vmap maps nothing but an outer scale."""
         for side, (operand, mapped) in enumerate(zip(operands, axes, strict=True)):
@@ -153,28 +163,31 @@ class Contraction:
         self, mapped: Any, operands: Sequence[Operand], axes: Sequence[Any]
     ) -> tuple["Contraction", list[Operand], int]:
         """The same product under vmap, its operands, and the result's mapped axis."""
-        moves = [is_batched(each) for each in axes]
-        contracting, batch = (
-            tuple(tuple(axis + moves[side] for axis in pair[side]) for side in (LHS, RHS))
-            for pair in (self.contracting, self.batch)
-        )
-        if all(moves):
-            batch, position = tuple((0, *each) for each in batch), 0
-        else:
-            position = len(batch[LHS]) + (
-                len(self.free(LHS, operands[LHS].ndim)) if moves[RHS] else 0
+        is_mapped = [is_batched(each) for each in axes]
+
+        def shifted(pair: AxisPair) -> AxisPair:
+            """A mapped operand has a new axis 0."""
+            lhs, rhs = (
+                tuple(axis + 1 for axis in own) if moved else own
+                for own, moved in zip(pair, is_mapped, strict=True)
             )
+            return lhs, rhs
+
+        contracting, batch = shifted(self.contracting), shifted(self.batch)
+        if all(is_mapped):
+            batch, position = ((0, *batch[LHS]), (0, *batch[RHS])), 0
+        elif is_mapped[LHS]:
+            position = len(batch[LHS])
+        else:
+            position = len(batch[LHS]) + len(self.free(LHS, operands[LHS].ndim))
         sharding = self.out_sharding
         if sharding is not None:
-            spec = inserted(
-                (*sharding.spec, *(None,) * position)[: max(position, len(sharding.spec))],
-                position,
-                mapped.explicit_mesh_axis,
-            )
+            padded = (*sharding.spec, *(None,) * (position - len(sharding.spec)))
+            spec = inserted(padded, position, mapped.explicit_mesh_axis)
             sharding = sharding.update(spec=jax.P(*spec))
         grown = [
             batched_operand(operand, operand_axes, mapped.size) if moved else operand
-            for operand, operand_axes, moved in zip(operands, axes, moves, strict=True)
+            for operand, operand_axes, moved in zip(operands, axes, is_mapped, strict=True)
         ]
         changed = self.replace(contracting=contracting, batch=batch, out_sharding=sharding)
         return changed, grown, position

@@ -1,9 +1,10 @@
 """The differentiable product. It lowers to its recipe's quantizations and a GEMM."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,9 @@ from jax_fp8.formats import BF16, F32
 from jax_fp8.operand import Operand
 from jax_fp8.precision import needs_fp8_operands, obstacle
 from jax_fp8.primitives.base import Op, Target
-from jax_fp8.primitives.batching import is_batched
+from jax_fp8.primitives.batching import is_batched, loop_over
 from jax_fp8.primitives.contraction import LHS, RHS, AxisPair, Contraction
-from jax_fp8.primitives.gemm import Gemm, loop_over
+from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.primitives.quantize import Quantize, dequantize, wide_tangent
 from jax_fp8.recipes import Spec
 
@@ -32,9 +33,19 @@ def _pair(side: int, own: Any, other: Any) -> Any:
     return (own, other) if side == LHS else (other, own)
 
 
+class DotArgs(NamedTuple):
+    lhs: Operand
+    rhs: Operand
+    group_sizes: Array | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.lhs, self.rhs
+
+
 @dataclass(frozen=True)
-class Dot(Op, name="fp8_dot"):
-    """Binds (lhs, rhs, group_sizes or None). It is bilinear: quantizing is straight-through."""
+class Dot(Op[DotArgs], name="fp8_dot"):
+    """It is bilinear: quantizing is straight-through."""
 
     contraction: Contraction
     dtype: np.dtype
@@ -48,24 +59,27 @@ class Dot(Op, name="fp8_dot"):
     def replace(self, **changes: Any) -> "Dot":
         return dataclasses.replace(self, **changes)
 
-    def settled(self, operands: Sequence[Operand]) -> "Dot":
+    def for_operands(self, operands: Sequence[Operand]) -> "Dot":
+        """Without the default's specs, if one of these is FP8."""
         if self.by_default and any(each.is_fp8 for each in operands):
             return self.replace(specs=(None, None), gradient=None, by_default=False)
         return self
 
-    def quantized(self, operands: Sequence[Operand], group_sizes: Array | None) -> list[Operand]:
-        specs, (lhs, rhs) = self.settled(operands).specs, operands
-        spec = specs[LHS]
-        spans_rows = spec and not lhs.is_fp8 and (spec.block is None or spec.block[0] != 1)
-        if spans_rows and group_sizes is not None:
-            # Rows past the last group may hold anything, and must not set a shared scale.
-            end = jnp.clip(group_sizes, 0, lhs.shape[0]).sum()
-            live = jnp.arange(lhs.shape[0])[:, None] < end
-            operands = Operand.of(jnp.where(live, lhs.codes(), 0)), rhs
-        return [
-            operand if spec is None or operand.is_fp8 else self._quantize(side, operand, spec)
-            for side, (operand, spec) in enumerate(zip(operands, specs, strict=True))
-        ]
+    def quantized(self, args: DotArgs) -> GemmArgs:
+        """The operands as the GEMM takes them."""
+        lhs, rhs, group_sizes = args
+        lhs_spec, rhs_spec = self.for_operands(args.operands).specs
+        if lhs_spec is not None and not lhs.is_fp8:
+            spans_rows = lhs_spec.block is None or lhs_spec.block[0] != 1
+            if spans_rows and group_sizes is not None:
+                # Rows past the last group may hold anything, and must not set a shared scale.
+                end = jnp.clip(group_sizes, 0, lhs.shape[0]).sum()
+                live = jnp.arange(lhs.shape[0])[:, None] < end
+                lhs = Operand.of(jnp.where(live, lhs.codes(), 0))
+            lhs = self._quantize(LHS, lhs, lhs_spec)
+        if rhs_spec is not None and not rhs.is_fp8:
+            rhs = self._quantize(RHS, rhs, rhs_spec)
+        return GemmArgs(lhs, rhs, group_sizes)
 
     def _quantize(self, side: int, operand: Operand, spec: Spec) -> Operand:
         contracting = self.contraction.contracting[side]
@@ -76,58 +90,61 @@ class Dot(Op, name="fp8_dot"):
         op = Quantize(np.dtype(spec.dtype), np.dtype(spec.scale_dtype), order)
         return op.apply(operand.replace(block=permuted(block, operand.order)))
 
-    def result_avals(self, *args: Any) -> list[Any]:
-        shardings = (self.contraction.out_sharding, *(x.data.sharding for x in args[:2]))
+    def result_avals(self, args: DotArgs) -> list[Any]:
+        shardings = self.contraction.out_sharding, args.lhs.data.sharding, args.rhs.data.sharding
         if any(map(compat.defers_sums, shardings)):
             raise NotImplementedError(DEFERRED_SUMS)
-        return [self.contraction.result_aval(args[LHS], args[RHS], args[2], self.dtype)]
+        return [self.contraction.result_aval(args.lhs, args.rhs, args.group_sizes, self.dtype)]
 
-    def lower(self, target: Target, *args: Any) -> list[Array]:
-        lhs, rhs = self.quantized(args[:2], args[2])
-        if (lhs.is_fp8 or rhs.is_fp8) and not obstacle(
-            self.contraction.precision, lhs.data.dtype, rhs.data.dtype
-        ):
-            return Gemm(self.contraction, Epilogue.cast_to(self.dtype)).bind(lhs, rhs, args[2], ())
-        return [self.contraction.plain(dequantize(lhs), dequantize(rhs), args[2], self.dtype)]
+    def lower(self, target: Target, args: DotArgs) -> list[Array]:
+        quantized = self.quantized(args)
+        lhs, rhs = quantized.operands
+        blocked = obstacle(self.contraction.precision, lhs.data.dtype, rhs.data.dtype)
+        if (lhs.is_fp8 or rhs.is_fp8) and not blocked:
+            return Gemm(self.contraction, Epilogue.cast_to(self.dtype)).bind(quantized)
+        wide = dequantize(lhs), dequantize(rhs)
+        return [self.contraction.plain(*wide, args.group_sizes, self.dtype)]
 
-    def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
+    def batch(self, mapped: Any, args: DotArgs, axes: Any) -> tuple[Sequence[Array], int]:
         if self.contraction.grouped:
             return loop_over(mapped.size, self.bind, args, axes), 0
-        scaled = self.contraction.would_copy_data(args[:2], axes[:2])
+        scaled = self.contraction.would_copy_data(args.operands, axes.operands)
         if scaled is not None:
-
-            def scale_afterwards(*args: Any) -> list[Array]:
-                operands = list(args[:2])
-                factor = self.contraction.outer_scale(scaled, operands)
-                operands[scaled] = operands[scaled].with_scales(None)
-                return [
-                    (self.replace(dtype=F32).bind(*operands, None)[0] * factor).astype(self.dtype)
-                ]
-
-            return jax.vmap(scale_afterwards, axes)(*args), 0
-        contraction, operands, position = self.contraction.batched(mapped, args[:2], axes[:2])
-        added = tuple(
-            (0, *(axis + 1 for axis in own)) if is_batched(axes[side]) else own
-            for side, own in enumerate(self.mapped)
+            return jax.vmap(functools.partial(self._scaled_afterwards, scaled), (axes,))(args), 0
+        contraction, (lhs, rhs), position = self.contraction.batched(
+            mapped, args.operands, axes.operands
         )
-        return self.replace(contraction=contraction, mapped=added).bind(*operands, None), position
+        added = tuple(
+            (0, *(axis + 1 for axis in own)) if is_batched(operand_axes) else own
+            for own, operand_axes in zip(self.mapped, axes.operands, strict=True)
+        )
+        return self.replace(contraction=contraction, mapped=added).bind(DotArgs(lhs, rhs)), position
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
-        op, terms = self.settled(args[:2]), []
+    def _scaled_afterwards(self, scaled: int, args: DotArgs) -> list[Array]:
+        (lhs, rhs), factor = self.contraction.without_outer_scale(scaled, args.operands)
+        (product,) = self.replace(dtype=F32).bind(DotArgs(lhs, rhs))
+        return [(product * factor).astype(self.dtype)]
+
+    def jvp(self, args: DotArgs, tangents: DotArgs) -> tuple[Sequence[Array], Sequence[Any]]:
+        op, terms = self.for_operands(args.operands), []
         contraction = op.contraction
         if needs_fp8_operands(contraction.precision):
             contraction = contraction.replace(precision=(lax.Precision.HIGH,) * 2)
         for side in (LHS, RHS):
-            if (tangent := wide_tangent(args[side], tangents[side])) is not None:
-                linear = op.replace(
-                    contraction=contraction, specs=_pair(side, None, op.specs[1 - side])
-                )
-                terms += linear.bind(*_pair(side, Operand.of(tangent), args[1 - side]), args[2])
-        return [mark_saveable(op.bind(*args)[0])], [sum(terms[1:], terms[0]) if terms else None]
+            tangent = wide_tangent(args.operands[side], tangents.operands[side])
+            if tangent is None:
+                continue
+            linear = op.replace(
+                contraction=contraction, specs=_pair(side, None, op.specs[1 - side])
+            )
+            lhs, rhs = _pair(side, Operand.of(tangent), args.operands[1 - side])
+            terms += linear.bind(DotArgs(lhs, rhs, args.group_sizes))
+        (result,) = op.bind(args)
+        return [mark_saveable(result)], [sum(terms[1:], terms[0]) if terms else None]
 
-    def transpose(self, cotangents: Sequence[Any], args: Any) -> Any:
-        side = LHS if ad.is_undefined_primal(args[LHS].data) else RHS
-        linear, other = args[side], args[1 - side]
+    def transpose(self, cotangents: Sequence[Any], args: DotArgs) -> DotArgs:
+        side = LHS if ad.is_undefined_primal(args.lhs.data) else RHS
+        linear, other = args.operands[side], args.operands[1 - side]
         aval = linear.data.aval.to_ct_aval()
         op = self.replace(
             # A gradient sums many small terms of mixed sizes, which short sums would lose.
@@ -136,14 +153,14 @@ class Dot(Op, name="fp8_dot"):
             specs=(self.gradient, self.specs[1 - side]),
             mapped=((), ()),
         )
-        if self.contraction.grouped:
-            result = op._transpose_grouped(side, cotangents[0], aval, other, args[2])
+        if args.group_sizes is not None:
+            result = op._transpose_grouped(side, cotangents[0], aval, other, args.group_sizes)
         else:
             spec = permuted(compat.partitions(aval), inverse(linear.order))
             result = op._transpose_plain(side, cotangents[0], aval.sharding, spec, other)
         nothing = jax.tree.map(lambda _: None, args, is_leaf=ad.is_undefined_primal)
-        own = nothing[side].replace(data=lax.transpose(result, linear.order))
-        return (*_pair(side, own, nothing[1 - side]), None)
+        own = nothing.operands[side].replace(data=lax.transpose(result, linear.order))
+        return DotArgs(*_pair(side, own, nothing.operands[1 - side]))
 
     def _transpose_plain(
         self, side: int, cotangent: Array, sharding: Any, spec: Sequence[Any], other: Operand
@@ -167,7 +184,7 @@ class Dot(Op, name="fp8_dot"):
             operands, specs, axes = operands[::-1], specs[::-1], swapped
         placed = sharding.update(spec=jax.P(*permuted(spec, axes)))
         backward = backward.replace(out_sharding=placed if sharding.mesh.explicit_axes else None)
-        (result,) = self.replace(contraction=backward, specs=specs).bind(*operands, None)
+        (result,) = self.replace(contraction=backward, specs=specs).bind(DotArgs(*operands))
         return lax.transpose(result, inverse(axes))
 
     def _transpose_grouped(
@@ -176,9 +193,8 @@ class Dot(Op, name="fp8_dot"):
         forward = self.contraction
         if side == LHS:
             backward = forward.replace(contracting=((1,), forward.free(RHS, 3)))
-            return self.replace(contraction=backward).bind(
-                Operand.of(cotangent), other, group_sizes
-            )[0]
+            args = DotArgs(Operand.of(cotangent), other, group_sizes)
+            return self.replace(contraction=backward).bind(args)[0]
         # Here the groups cut the contracted axis, a form that has no kernel.
         in_bf16 = other.scale is None and other.data.dtype == cotangent.dtype == aval.dtype == BF16
         dtype = BF16 if in_bf16 else F32

@@ -1,9 +1,10 @@
 """The scaled product with its epilogue: jax_fp8_gemm."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,41 +18,39 @@ from jax_fp8.formats import BF16, F32, is_fp8
 from jax_fp8.operand import Operand
 from jax_fp8.precision import allows_quantizing, favours_speed, needs_fp8_operands, precision_name
 from jax_fp8.primitives import kept_casts
-from jax_fp8.primitives.batching import is_batched, to_front
+from jax_fp8.primitives.batching import is_batched, loop_over, to_front
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
-from jax_fp8.primitives.partitioning import Axes, Labels, Shard, operand_axes
+from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
 from jax_fp8.primitives.xla_product import XlaProduct
 
-Sides = tuple[Array, ...]
 
+class GemmArgs(NamedTuple):
+    lhs: Operand
+    rhs: Operand
+    group_sizes: Array | None = None
+    # What the epilogue reads besides the product. Each has the result's rank.
+    sides: tuple[Array, ...] = ()
 
-def loop_over(size: int, function: Any, args: Any, axes: Any) -> Any:
-    """vmap as a loop, for grouped products, which have no batch axes."""
-    tree: Any
-    leaves, tree = jax.tree.flatten(args)
-    pairs = list(zip(leaves, tree.flatten_up_to(axes), strict=True))
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
+        return self.lhs, self.rhs
 
-    def one(i: Array) -> Any:
-        picked = [x if a is None else lax.dynamic_index_in_dim(x, i, a, False) for x, a in pairs]
-        return function(*tree.unflatten(picked))
-
-    return lax.map(one, jnp.arange(size))
+    def map_operands(self, function: Callable[[Operand], Operand]) -> "GemmArgs":
+        return self._replace(lhs=function(self.lhs), rhs=function(self.rhs))
 
 
 @dataclass(frozen=True)
-class Gemm(KernelOp, name="fp8_gemm"):
-    """Binds (lhs, rhs, group_sizes or None, sides). Each side has the result's rank."""
-
+class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
     contraction: Contraction
     epilogue: Epilogue
 
     def bare(self) -> "Gemm":
         return Gemm(self.contraction, Epilogue.cast_to(F32))
 
-    def result_avals(self, *args: Any) -> list[Any]:
-        product = self.contraction.result_aval(args[LHS], args[RHS], args[2], F32)
+    def result_avals(self, args: GemmArgs) -> list[Any]:
+        product = self.contraction.result_aval(args.lhs, args.rhs, args.group_sizes, F32)
         return [
             compat.reshaped(product, (), each.dtype, ())
             if each.absmax
@@ -59,46 +58,42 @@ class Gemm(KernelOp, name="fp8_gemm"):
             for each in self.epilogue.results
         ]
 
-    def reference(self, platform: str | None, *args: Any) -> list[Array]:
-        *operands, group_sizes, sides = args
+    def reference(self, platform: str | None, args: GemmArgs) -> list[Array]:
         contraction = self.contraction.replace(out_sharding=None)
         if platform == "cpu" and precision_name(contraction.precision) != "DEFAULT":
             # XLA's CPU backend refuses most algorithms, and its f32 satisfies them all.
             contraction = contraction.replace(precision=lax.Precision.HIGHEST)
         if precision_name(self.contraction.precision) == "BF16_BF16_F32":
-            operands = [_rounded_to_bf16(each) for each in operands]
-        outer = [contraction.has_outer_scale(side, operands[side]) for side in (LHS, RHS)]
-        if any(each.scale is not None and not o for each, o in zip(operands, outer, strict=True)):
+            args = args.map_operands(_rounded_to_bf16)
+        operands = args.operands
+        scaled = [side for side in (LHS, RHS) if operands[side].scale is not None]
+        if all(contraction.has_outer_scale(side, operands[side]) for side in scaled):
+            lhs, rhs = _in_common_dtype([each.codes() for each in operands], contraction)
+            product = contraction.plain(lhs, rhs, args.group_sizes, F32)
+            for side in scaled:
+                product = product * contraction.outer_scale(side, operands)
+        else:
             # Scales go in before the product, which must then not round them.
             exact = contraction.replace(precision=lax.Precision.HIGHEST)
-            product = exact.plain(
-                operands[LHS].widened(), operands[RHS].widened(), group_sizes, F32
-            )
-        else:
-            lhs, rhs = _in_common_dtype([each.codes() for each in operands], contraction)
-            product = contraction.plain(lhs, rhs, group_sizes, F32)
-            for side in (LHS, RHS):
-                if outer[side]:
-                    product = product * contraction.outer_scale(side, operands)
-        return self.epilogue.evaluate(product, sides)
+            product = exact.plain(args.lhs.widened(), args.rhs.widened(), args.group_sizes, F32)
+        return self.epilogue.evaluate(product, args.sides)
 
-    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+    def default(self, device: Device, args: GemmArgs) -> Sequence[Array]:
         if not device.is_accelerator:
-            return self.reference(device.platform, *args)
-        *operands, group_sizes, sides = args
+            return self.reference(device.platform, args)
         contraction = self.contraction.replace(out_sharding=None)
         if precision_name(contraction.precision) == "BF16_BF16_F32":
-            operands = [_rounded_to_bf16(each) for each in operands]
+            args = args.map_operands(_rounded_to_bf16)
             contraction = contraction.replace(precision=lax.Precision.DEFAULT, promoted=True)
-        if allows_quantizing(contraction.precision) and not any(0 in x.shape for x in operands):
+        is_empty = any(0 in each.shape for each in args.operands)
+        if allows_quantizing(contraction.precision) and not is_empty:
             # Steps that follow a bf16 product run in bf16, which would round a side's scale.
             rounds_freely = favours_speed(contraction.precision) or not self.epilogue.steps
             in_bf16 = self.epilogue.bf16_values > 0 and rounds_freely
-            product = XlaProduct(device, contraction, operands, group_sizes, in_bf16).value()
-            if product is not None:
-                return self.epilogue.evaluate(product, sides)
-        operands = [kept_casts.for_dot(each) for each in operands]
-        return self.reference(device.platform, *operands, group_sizes, sides)
+            spelling = XlaProduct(device, contraction, args.operands, args.group_sizes, in_bf16)
+            if (product := spelling.value()) is not None:
+                return self.epilogue.evaluate(product, args.sides)
+        return self.reference(device.platform, args.map_operands(kept_casts.for_dot))
 
     def _precision_attribute(self, operands: Sequence[Operand]) -> str | None:
         name = precision_name(self.contraction.precision)
@@ -106,29 +101,26 @@ class Gemm(KernelOp, name="fp8_gemm"):
             return "ANY_F8_ANY_F8_F32"
         return name
 
-    def call(self, *args: Any) -> Call:
-        *given, group_sizes, sides = args
-        contraction = _in_memory_order(self.contraction, given)
-        operands = [_readable(contraction, side, given[side]) for side in (LHS, RHS)]
-        roles: list[tuple[str, Any]] = [("group_sizes", group_sizes)]
+    def call(self, args: GemmArgs) -> Call:
+        contraction = _in_memory_order(self.contraction, args.operands)
+        operands = [_readable(contraction, side, args.operands[side]) for side in (LHS, RHS)]
+        roles: list[tuple[str, Any]] = [("group_sizes", args.group_sizes)]
         attributes: dict[str, Any] = {"precision": self._precision_attribute(operands)}
         # The target orders its result by the operands' stored axes.
         order = list(range(len(contraction.batch[LHS])))
         for side, (name, operand) in enumerate(zip(("lhs", "rhs"), operands, strict=True)):
             roles += [(name, operand.data), (f"{name}_scale", operand.scale)]
             roles.append((f"{name}_index", operand.index))
-            for kind, pair in (
-                ("contracting", contraction.contracting),
-                ("batch", contraction.batch),
-            ):
-                if pair[side] or kind == "contracting":
-                    attributes[f"{name}_{kind}"] = ffi.int_array(operand.stored_axes(pair[side]))
+            contracting = operand.stored_axes(contraction.contracting[side])
+            attributes[f"{name}_contracting"] = ffi.int_array(contracting)
+            if batch := operand.stored_axes(contraction.batch[side]):
+                attributes[f"{name}_batch"] = ffi.int_array(batch)
             if operand.scale is not None and operand.ndim:
                 attributes[f"{name}_block"] = ffi.int_array(operand.block)
             places = contraction.result_axes(side, [each.ndim for each in operands])
             free = contraction.free(side, operand.ndim)
             order += [places[axis] for axis in operand.order if axis in free]
-        roles += [("side", lax.transpose(each, order)) for each in sides]
+        roles += [("side", lax.transpose(each, order)) for each in args.sides]
         roles = [(name, array) for name, array in roles if array is not None]
         attributes |= {
             "operands": " ".join(name for name, _ in roles),
@@ -147,12 +139,12 @@ class Gemm(KernelOp, name="fp8_gemm"):
 
         return Call(ffi.GEMM, [array for _, array in roles], results, attributes, finish)
 
-    def labels(self, *args: Any) -> Labels:
-        *operands, group_sizes, sides = args
+    def labels(self, args: GemmArgs) -> Labels:
+        operands = args.operands
         shape = self.contraction.result_shape(operands)
         outer = tuple(f"i{axis}" for axis in range(len(shape)))
         sizes = dict(zip(outer, shape, strict=True))
-        labelled = []
+        labelled: list[Any] = []
         for side, operand in enumerate(operands):
             places = self.contraction.result_axes(side, [each.ndim for each in operands])
             names: dict[int, str] = {axis: outer[place] for axis, place in places.items()}
@@ -162,29 +154,28 @@ class Gemm(KernelOp, name="fp8_gemm"):
             labelled.append(
                 operand_axes(operand, [names.get(axis) for axis in range(operand.ndim)])
             )
-        groups = None if group_sizes is None else Axes((None,))
-        side_axes = tuple(Axes(outer, broadcast_block(each.shape)) for each in sides)
+        groups = None if args.group_sizes is None else Axes((None,))
+        sides = tuple(Axes(outer, broadcast_block(each.shape)) for each in args.sides)
         results = [Axes(() if each.absmax else outer) for each in self.epilogue.results]
-        return Labels(sizes, (*labelled, groups, side_axes), results)
+        return Labels(sizes, GemmArgs._make([*labelled, groups, sides]), results)
 
-    def on_shard(self, shard: Shard, *args: Any) -> list[Array]:
-        lhs, rhs, group_sizes, sides = args
+    def on_shard(self, shard: Shard, args: GemmArgs) -> list[Array]:
         inner = shard.mesh_axes([label for label in shard.labels.sizes if label[0] == "k"])
         outer = shard.mesh_axes([label for label in shard.labels.sizes if label[0] == "i"])
-        if group_sizes is not None and shard.count("i0") > 1:
+        if args.group_sizes is not None and shard.count("i0") > 1:
             rows = shard.local_size("i0")
-            ends = jnp.cumsum(jnp.clip(group_sizes, 0, shard.labels.sizes["i0"]))
+            ends = jnp.cumsum(jnp.clip(args.group_sizes, 0, shard.labels.sizes["i0"]))
             ends = jnp.clip(ends - lax.axis_index(shard.split["i0"]) * rows, 0, rows)
-            group_sizes = jnp.diff(ends, prepend=0)
+            args = args._replace(group_sizes=jnp.diff(ends, prepend=0))
         results = self.epilogue.results
         wide = tuple(Result(r.value, F32, True) if r.absmax else r for r in results)
         epilogue = dataclasses.replace(self.epilogue, results=wide)
         local = Gemm(self.contraction.replace(out_sharding=None), epilogue)
         if inner:
-            (partial,) = local.bare().on_device(shard.device, lhs, rhs, group_sizes, ())
-            outputs: Sequence[Array] = epilogue.evaluate(lax.psum(partial, inner), sides)
+            (partial,) = local.bare().on_device(shard.device, args._replace(sides=()))
+            outputs: Sequence[Array] = epilogue.evaluate(lax.psum(partial, inner), args.sides)
         else:
-            outputs = local.on_device(shard.device, lhs, rhs, group_sizes, sides)
+            outputs = local.on_device(shard.device, args)
         return [
             lax.bitcast_convert_type(lax.pmax(magnitude_bits(x), outer), F32).astype(r.dtype)
             if r.absmax
@@ -192,29 +183,27 @@ class Gemm(KernelOp, name="fp8_gemm"):
             for x, r in zip(outputs, results, strict=True)
         ]
 
-    def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
-        if self.contraction.grouped and is_batched(axes[:3]):
+    def batch(self, mapped: Any, args: GemmArgs, axes: Any) -> tuple[Sequence[Array], int]:
+        if self.contraction.grouped and is_batched((axes.operands, axes.group_sizes)):
             return loop_over(mapped.size, self.bind, args, axes), 0
-        scaled = self.contraction.would_copy_data(args[:2], axes[:2])
+        scaled = self.contraction.would_copy_data(args.operands, axes.operands)
         reduces = any(each.absmax for each in self.epilogue.results)
-        if scaled is not None or reduces or not is_batched(axes[:2]):
-
-            def in_parts(*args: Any) -> list[Array]:
-                *operands, group_sizes, sides = args
-                factor: Any = 1
-                if scaled is not None:
-                    factor = self.contraction.outer_scale(scaled, operands)
-                    operands[scaled] = operands[scaled].with_scales(None)
-                (product,) = self.bare().bind(*operands, group_sizes, ())
-                return self.epilogue.evaluate(product * factor, sides)
-
-            return jax.vmap(in_parts, axes)(*args), 0
-        contraction, operands, position = self.contraction.batched(mapped, args[:2], axes[:2])
+        if scaled is not None or reduces or not is_batched(axes.operands):
+            return jax.vmap(functools.partial(self._unfused, scaled), (axes,))(args), 0
+        contraction, (lhs, rhs), position = self.contraction.batched(
+            mapped, args.operands, axes.operands
+        )
         sides = tuple(
             jnp.moveaxis(to_front(side, axis), 0, position)
-            for side, axis in zip(args[3], axes[3], strict=True)
+            for side, axis in zip(args.sides, axes.sides, strict=True)
         )
-        return Gemm(contraction, self.epilogue).bind(*operands, None, sides), position
+        return Gemm(contraction, self.epilogue).bind(GemmArgs(lhs, rhs, sides=sides)), position
+
+    def _unfused(self, scaled: int | None, args: GemmArgs) -> list[Array]:
+        """The bare product; then, in XLA, the scale of side `scaled` and the epilogue."""
+        (lhs, rhs), factor = self.contraction.without_outer_scale(scaled, args.operands)
+        (product,) = self.bare().bind(GemmArgs(lhs, rhs, args.group_sizes))
+        return self.epilogue.evaluate(product * factor, args.sides)
 
 
 def _in_memory_order(contraction: Contraction, operands: Sequence[Operand]) -> Contraction:

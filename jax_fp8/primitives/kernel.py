@@ -9,8 +9,9 @@ from jax import Array
 
 from jax_fp8 import compat, ffi
 from jax_fp8.primitives import partitioning
-from jax_fp8.primitives.base import Op, Target
+from jax_fp8.primitives.base import Args, Op, Target
 from jax_fp8.primitives.device import Device
+from jax_fp8.primitives.shards import Labels, Shard
 
 
 class Call(NamedTuple):
@@ -32,41 +33,45 @@ class Call(NamedTuple):
         return self.finish(function(*self.operands, **self.request().attributes))
 
 
-class KernelOp(Op):
+class KernelOp(Op[Args]):
     @abstractmethod
-    def reference(self, platform: str | None, *args: Any) -> Sequence[Array]:
+    def reference(self, platform: str | None, args: Args) -> Sequence[Array]:
         """The op in plain JAX, which is its specification."""
 
-    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+    def default(self, device: Device, args: Args) -> Sequence[Array]:
         """The op in plain JAX as it suits the device, which runs wherever no kernel does."""
-        return self.reference(device.platform, *args)
+        return self.reference(device.platform, args)
 
     @abstractmethod
-    def call(self, *args: Any) -> Call: ...
+    def call(self, args: Args) -> Call:
+        """The op as a call to its target."""
 
     @abstractmethod
-    def labels(self, *args: Any) -> partitioning.Labels: ...
+    def labels(self, args: Args) -> Labels:
+        """Which index each axis of the arguments and results walks."""
 
     @abstractmethod
-    def on_shard(self, shard: partitioning.Shard, *args: Any) -> Sequence[Array]:
+    def on_shard(self, shard: Shard, args: Args) -> Sequence[Array]:
         """The op on one device's part of the arguments."""
 
-    def on_device(self, device: Device, *args: Any) -> Sequence[Array]:
-        if self.kernel(device.platform, *args) is None:
-            return self.default(device, *args)
-        return self.call(*args).run()
+    def on_device(self, device: Device, args: Args) -> Sequence[Array]:
+        """The kernel if the device has one for this call, and else the default."""
+        if self.kernel(device.platform, args) is None:
+            return self.default(device, args)
+        return self.call(args).run()
 
-    def request(self, *args: Any) -> ffi.Request | None:
+    def request(self, args: Args) -> ffi.Request | None:
         """None for symbolic shapes, which no kernel takes."""
         if compat.is_symbolic(*(x.shape for x in jax.tree.leaves(args))):
             return None
         requests = []
-        jax.eval_shape(lambda *args: requests.append(self.call(*args).request()), *args)
+        jax.eval_shape(lambda args: requests.append(self.call(args).request()), args)
         return requests[0]
 
-    def kernel(self, platform: str | None, *args: Any) -> str | None:
-        request = self.request(*args)
+    def kernel(self, platform: str | None, args: Args) -> str | None:
+        """The name of the kernel that would run."""
+        request = self.request(args)
         return None if request is None else request.kernel(platform)
 
-    def lower(self, target: Target, *args: Any) -> Sequence[Array]:
+    def lower(self, target: Target, args: Args) -> Sequence[Array]:
         return partitioning.lower(self, target, args)

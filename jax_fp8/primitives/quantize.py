@@ -1,6 +1,7 @@
 """Conversions between wide arrays and scaled FP8: jax_fp8_quantize."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.batching import batched_operand
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
-from jax_fp8.primitives.partitioning import Axes, Labels, Shard, operand_axes
-from jax_fp8.primitives.reduce import Reduce, grid_aval, reduce_blocks
+from jax_fp8.primitives.reduce import Reduce, ReduceArgs, grid_aval, reduce_blocks
+from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
 
 _SMALLEST_SCALE = np.float32(2.0**-126)
 
@@ -127,11 +128,11 @@ def _conversion(
 def _labels(x: Operand, results: Sequence[tuple[Sequence[int], Block | None]]) -> Labels:
     names = [f"i{axis}" for axis in range(x.ndim)]
     axes = [Axes(permuted(names, order), block) for order, block in results]
-    return Labels(dict(zip(names, x.shape, strict=True)), (operand_axes(x, names),), axes)
+    return Labels(dict(zip(names, x.shape, strict=True)), operand_axes(x, names), axes)
 
 
 @dataclass(frozen=True)
-class Quantize(KernelOp, name="fp8_quantize"):
+class Quantize(KernelOp[Operand], name="fp8_quantize"):
     """Binds a wide Operand, whose `block` is the result's and whose scale, if any, is given.
 
     Gives the data, then the scale if it is computed, both with logical axis `order[i]` at axis i.
@@ -151,17 +152,13 @@ class Quantize(KernelOp, name="fp8_quantize"):
     def _block(self, x: Operand) -> Block:
         return permuted(x.block, x.stored_axes(self.order))
 
-    def result_avals(self, *args: Any) -> list[Any]:
-        (x,) = args
+    def result_avals(self, x: Operand) -> list[Any]:
         data = x.transpose(self.order).aval().update(dtype=self.dtype)
-        return (
-            [data]
-            if x.scale is not None
-            else [data, grid_aval(data, self._block(x), self.scale_dtype)]
-        )
+        if x.scale is not None:
+            return [data]
+        return [data, grid_aval(data, self._block(x), self.scale_dtype)]
 
-    def reference(self, platform: str | None, *args: Any) -> list[Array]:
-        (x,) = args
+    def reference(self, platform: str | None, x: Operand) -> list[Array]:
         wide, scales = x.taken().data.astype(F32), self._scales(x)
         factors = scales.map(reciprocal).map(lax.optimization_barrier)
         scaled = _times(wide, factors.broadcastable())
@@ -170,11 +167,10 @@ class Quantize(KernelOp, name="fp8_quantize"):
         nan_code = np.array(np.nan, self.dtype).view(np.uint8)
         return self._results(x, jnp.where(valid, codes, nan_code), scales)
 
-    def default(self, device: Device, *args: Any) -> Sequence[Array]:
+    def default(self, device: Device, x: Operand) -> Sequence[Array]:
         """A GPU keeps subnormals and NaN by itself, so there one chain of plain steps does it."""
         if not device.is_gpu:
-            return self.reference(device.platform, *args)
-        (x,) = args
+            return self.reference(device.platform, x)
         wide, scales = kept_casts.as_f32(x.taken().data), self._scales(x)
         if x.scale is not None and not self.clips:
             # A computed scale is NaN in such a block already.
@@ -202,80 +198,77 @@ class Quantize(KernelOp, name="fp8_quantize"):
         data = lax.bitcast_convert_type(lax.transpose(codes, order), self.dtype)
         return [data] if x.scale is not None else [data, lax.transpose(scales.values, order)]
 
-    def call(self, *args: Any) -> Call:
-        (x,) = args
+    def call(self, x: Operand) -> Call:
         dtypes = (self.dtype, self.scale_dtype) if x.scale is None else (self.dtype,)
         return _conversion(x, x.stored_axes(self.order), dtypes, {"clips": 1} if self.clips else {})
 
-    def labels(self, *args: Any) -> Labels:
-        (x,) = args
+    def labels(self, x: Operand) -> Labels:
         scale = [(self.order, self._block(x))] if x.scale is None else []
         return _labels(x, [(self.order, None), *scale])
 
-    def on_shard(self, shard: Shard, *args: Any) -> Sequence[Array]:
-        (x,) = args
+    def on_shard(self, shard: Shard, x: Operand) -> Sequence[Array]:
         axes = Axes(tuple(f"i{axis}" for axis in x.order), x.block)
         if x.scale is not None or not any(shard.cuts(*step) for step in axes.steps()):
             return self.on_device(shard.device, x)
         data, reduce = x.taken().data, Reduce("absmax", shard.fine_block(axes))
         run = reduce.default if data.dtype == F32 else reduce.on_device
-        absmax = shard.merge(
-            run(shard.device, data)[0], axes, lambda *args: reduce_blocks("absmax", *args)
-        )
+        (local_absmax,) = run(shard.device, ReduceArgs(data))
+        absmax = shard.merge(local_absmax, axes, functools.partial(reduce_blocks, "absmax"))
         scale = scale_from_absmax(absmax, self.dtype, self.scale_dtype)
         (data,) = self.on_device(shard.device, shard.localize(x.replace(scale=scale), axes))
         return [data, lax.transpose(scale, x.stored_axes(self.order))]
 
-    def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
-        x = batched_operand(args[0], axes[0], mapped.size)
+    def batch(self, mapped: Any, x: Operand, axes: Any) -> tuple[Sequence[Array], int]:
+        x = batched_operand(x, axes, mapped.size)
         if x.scale is None:
             x = x.replace(
                 block=tuple(1 if a == 0 else b for a, b in zip(x.order, x.block, strict=True))
             )
         return dataclasses.replace(self, order=(0, *(axis + 1 for axis in self.order))).bind(x), 0
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
-        """As a cast's, with the scale held still. Fp8Array keeps a better derivative beside it."""
-        (x,), (tangent,) = args, tangents
+    def jvp(self, x: Operand, tangent: Operand) -> tuple[Sequence[Array], Sequence[Any]]:
+        """As a cast's, with no gradient through the scale. An Fp8Array keeps a better one."""
         results = self.bind(x)
         if tangent.data is None:
             return results, [None] * len(results)
-        if x.scale is None:
-            x = x.replace(scale=lax.transpose(results[1], inverse(x.stored_axes(self.order))))
-        wide = x.replace(data=tangent.data, scale=reciprocal(x.scale)).widened()
-        return results, [lax.transpose(wide, self.order).astype(self.dtype), None][: len(results)]
+        _, *computed = results
+        scale = x.scale
+        if scale is None:
+            scale = lax.transpose(computed[0], inverse(x.stored_axes(self.order)))
+        wide = x.replace(data=tangent.data, scale=reciprocal(scale)).widened()
+        data_tangent = lax.transpose(wide, self.order).astype(self.dtype)
+        return results, [data_tangent, *(None for _ in computed)]
 
 
 @dataclass(frozen=True)
-class Dequantize(KernelOp, name="fp8_dequantize"):
+class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
     """Binds an FP8 Operand, and gives the array that it stands for."""
 
-    def result_avals(self, *args: Any) -> list[Any]:
-        return [args[0].aval()]
+    def result_avals(self, x: Operand) -> list[Any]:
+        return [x.aval()]
 
-    def reference(self, platform: str | None, *args: Any) -> list[Array]:
-        return [args[0].widened().astype(args[0].dtype)]
+    def reference(self, platform: str | None, x: Operand) -> list[Array]:
+        return [x.widened().astype(x.dtype)]
 
-    def default(self, device: Device, *args: Any) -> Sequence[Array]:
-        (x,) = args
-        return self.reference(
-            device.platform, kept_casts.for_loop(x) if device.is_accelerator else x
-        )
+    def default(self, device: Device, x: Operand) -> Sequence[Array]:
+        if device.is_accelerator:
+            x = kept_casts.for_loop(x)
+        return self.reference(device.platform, x)
 
-    def call(self, *args: Any) -> Call:
-        return _conversion(args[0], inverse(args[0].order), [args[0].dtype], {})
+    def call(self, x: Operand) -> Call:
+        return _conversion(x, inverse(x.order), [x.dtype], {})
 
-    def labels(self, *args: Any) -> Labels:
-        return _labels(args[0], [(range(args[0].ndim), None)])
+    def labels(self, x: Operand) -> Labels:
+        return _labels(x, [(range(x.ndim), None)])
 
-    def on_shard(self, shard: Shard, *args: Any) -> Sequence[Array]:
-        return self.on_device(shard.device, *args)
+    def on_shard(self, shard: Shard, x: Operand) -> Sequence[Array]:
+        return self.on_device(shard.device, x)
 
-    def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
-        return self.bind(batched_operand(args[0], axes[0], mapped.size)), 0
+    def batch(self, mapped: Any, x: Operand, axes: Any) -> tuple[Sequence[Array], int]:
+        return self.bind(batched_operand(x, axes, mapped.size)), 0
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
-        return self.bind(*args), [wide_tangent(args[0], tangents[0])]
+    def jvp(self, x: Operand, tangent: Operand) -> tuple[Sequence[Array], Sequence[Any]]:
+        return self.bind(x), [wide_tangent(x, tangent)]
 
 
 def dequantize(operand: Operand) -> Array:
@@ -285,7 +278,7 @@ def dequantize(operand: Operand) -> Array:
     return Dequantize().bind(operand)[0]
 
 
-def wide_tangent(operand: Operand, tangent: Any) -> Array | None:
+def wide_tangent(operand: Operand, tangent: Operand) -> Array | None:
     """The tangent of the array that `operand` stands for, from those of its data and scale."""
     if operand.scale is None and tangent.data is not None:
         return operand.replace(data=tangent.data).codes().astype(operand.dtype)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax_fp8.formats import BF16, F32
 from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
-from jax_fp8.primitives.partitioning import Axes, Labels, Shard
+from jax_fp8.primitives.shards import Axes, Labels, Shard
 
 _NAN_KEY = 0x7FC00000
 
@@ -69,9 +69,13 @@ def grid_aval(aval: Any, block: Block, dtype: np.dtype) -> Any:
     return compat.reshaped(aval, grid_shape(aval.shape, block), dtype, spec)
 
 
+class ReduceArgs(NamedTuple):
+    array: Array
+
+
 @dataclass(frozen=True)
-class Reduce(KernelOp, name="fp8_reduce"):
-    """Binds one array. Results keep its rank."""
+class Reduce(KernelOp[ReduceArgs], name="fp8_reduce"):
+    """Results keep the array's rank."""
 
     kind: str
     block: Block
@@ -80,48 +84,46 @@ class Reduce(KernelOp, name="fp8_reduce"):
     def kinds(self) -> tuple[str, ...]:
         return ("min", "max") if self.kind == "minmax" else (self.kind,)
 
-    def result_avals(self, *args: Any) -> list[Any]:
-        aval = jax.typeof(args[0])
+    def result_avals(self, args: ReduceArgs) -> list[Any]:
+        aval = jax.typeof(args.array)
         dtype = F32 if self.kind == "sum" else aval.dtype
         return [grid_aval(aval, self.block, dtype)] * len(self.kinds)
 
-    def reference(self, platform: str | None, *args: Any) -> list[Array]:
-        return [reduce_blocks(kind, args[0], self.block) for kind in self.kinds]
+    def reference(self, platform: str | None, args: ReduceArgs) -> list[Array]:
+        return [reduce_blocks(kind, args.array, self.block) for kind in self.kinds]
 
-    def default(self, device: Device, *args: Any) -> Sequence[Array]:
-        (x,) = args
-        return self.reference(device.platform, kept_casts.opaque(x) if device.is_accelerator else x)
+    def default(self, device: Device, args: ReduceArgs) -> Sequence[Array]:
+        if device.is_accelerator:
+            args = ReduceArgs(kept_casts.opaque(args.array))
+        return self.reference(device.platform, args)
 
-    def call(self, *args: Any) -> Call:
-        results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.result_avals(*args)]
-        return Call(
-            ffi.REDUCE, args, results, {"op": self.kind, "block": ffi.int_array(self.block)}
-        )
+    def call(self, args: ReduceArgs) -> Call:
+        results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.result_avals(args)]
+        attributes = {"op": self.kind, "block": ffi.int_array(self.block)}
+        return Call(ffi.REDUCE, [args.array], results, attributes)
 
-    def labels(self, *args: Any) -> Labels:
-        sizes = {f"i{axis}": n for axis, n in enumerate(args[0].shape)}
-        return Labels(
-            sizes, (Axes(tuple(sizes)),), [Axes(tuple(sizes), self.block)] * len(self.kinds)
-        )
+    def labels(self, args: ReduceArgs) -> Labels:
+        sizes = {f"i{axis}": n for axis, n in enumerate(args.array.shape)}
+        results = [Axes(tuple(sizes), self.block)] * len(self.kinds)
+        return Labels(sizes, jax.tree.map(lambda _: Axes(tuple(sizes)), args), results)
 
-    def on_shard(self, shard: Shard, *args: Any) -> list[Array]:
+    def on_shard(self, shard: Shard, args: ReduceArgs) -> list[Array]:
         axes = shard.labels.results[0]
-        partials = Reduce(self.kind, shard.fine_block(axes)).on_device(shard.device, *args)
+        partials = Reduce(self.kind, shard.fine_block(axes)).on_device(shard.device, args)
         return [
             shard.merge(partial, axes, functools.partial(reduce_blocks, kind))
             for partial, kind in zip(partials, self.kinds, strict=True)
         ]
 
-    def batch(self, mapped: Any, args: Any, axes: Any) -> tuple[Sequence[Array], int]:
-        return Reduce(self.kind, inserted(self.block, axes[0], 1)).bind(*args), axes[0]
+    def batch(self, mapped: Any, args: ReduceArgs, axes: Any) -> tuple[Sequence[Array], int]:
+        return Reduce(self.kind, inserted(self.block, axes.array, 1)).bind(args), axes.array
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
+    def jvp(self, args: ReduceArgs, tangents: ReduceArgs) -> tuple[Sequence[Array], Sequence[Any]]:
         """As jnp's: equal extremes share the derivative."""
-        (x,), (tangent,) = args, tangents
-        results = self.bind(x)
+        results = self.bind(args)
         axes = [axis for axis, size in enumerate(self.block) if size is None]
         total = functools.partial(jnp.sum, axis=axes, keepdims=True)
-        x, tangent = x.astype(F32), tangent.astype(F32)
+        x, tangent = args.array.astype(F32), tangents.array.astype(F32)
         if self.kind == "sum":
             return results, [total(tangent)]
         if self.kind == "absmax":

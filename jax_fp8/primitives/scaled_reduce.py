@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax_fp8.blocks import inverse
 from jax_fp8.formats import F32
 from jax_fp8.operand import Operand
-from jax_fp8.primitives.reduce import Reduce, reduce_blocks
+from jax_fp8.primitives.reduce import Reduce, ReduceArgs, reduce_blocks
 
 
 def reduce_operand(kind: str, x: Operand, axes: Sequence[int]) -> list[Array]:
@@ -16,12 +16,12 @@ def reduce_operand(kind: str, x: Operand, axes: Sequence[int]) -> list[Array]:
     stored, data, scales = x.stored_axes(axes), x.taken().data, x.stored_scales
     whole = tuple(None if axis in stored else 1 for axis in range(x.ndim))
     if scales is None:
-        results = Reduce(kind, whole).bind(data)
+        results = Reduce(kind, whole).bind(ReduceArgs(data))
     else:
         block = tuple(x.block[axis] if axis in stored else 1 for axis in range(x.ndim))
         scale = scales.refine(block).values.astype(F32)
         # A negative scale swaps a block's ends, so both are needed. They also show any NaN.
-        codes = Reduce("minmax" if kind in ("min", "max") else kind, block).bind(data)
+        codes = Reduce("minmax" if kind in ("min", "max") else kind, block).bind(ReduceArgs(data))
         parts = [each.astype(F32) * scale for each in codes]
         results = [_finish(each, parts, whole) for each in Reduce(kind, whole).kinds]
     dtype = F32 if kind == "sum" else x.dtype

@@ -16,8 +16,8 @@ from jax_fp8.formats import BF16, FLOATS, is_fp8, is_one_of, short_name
 from jax_fp8.operand import Operand
 from jax_fp8.precision import obstacle, precision_name
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
-from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot
-from jax_fp8.primitives.gemm import Gemm
+from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot, DotArgs
+from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.rewriter import sources
 from jax_fp8.rewriter.graph import Node, Slot, inner_equations
 from jax_fp8.rewriter.product import Product
@@ -61,7 +61,7 @@ def _platform() -> str:
 
 def _why_xla(op: Gemm, args: Any) -> str:
     reason = f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
-    request = op.request(*args) if _platform() == "cuda" else None
+    request = op.request(args) if _platform() == "cuda" else None
     hint = "" if request is None else advice.on_call(request)
     return f"{reason}: {hint}" if hint else reason
 
@@ -77,7 +77,7 @@ def _recorder(settings: Settings, node: Node, operands: Sequence[Operand], note:
     def record(op: Gemm, args: Any) -> None:
         steps = [step[0] for step in op.epilogue.steps]
         steps += ["absmax" for result in op.epilogue.results if result.absmax]
-        kernel, reason = op.kernel(_platform(), *args), note
+        kernel, reason = op.kernel(_platform(), args), note
         if kernel is None and not reason:
             reason = _why_xla(op, args)
         report[position] = dataclasses.replace(
@@ -190,7 +190,7 @@ def _place(
     operands = [
         x or sources.wide_operand_of(slot) for (x, _), slot in zip(found, slots, strict=True)
     ]
-    op, reason = op.settled(operands), _NO_FP8
+    op, reason = op.for_operands(operands), _NO_FP8
     if _is_backward(full_name(settings, node)):
         op = op.replace(contraction=op.contraction.replace(promoted=True))
     if op.specs == (None, None) and not all(x.is_fp8 for x in operands):
@@ -206,13 +206,15 @@ def _place(
         _leave(settings, node, operands, why or reason, has_fp8 or bool(lost))
         return False
     if not settings.fuse:
-        node.output.value = op.bind(*operands, group_sizes)[0]
+        node.output.value = op.bind(DotArgs(*operands, group_sizes))[0]
         if settings.report is not None:
             bare = Gemm(op.contraction, Epilogue.cast_to(op.dtype))
-            operands = op.quantized(operands, group_sizes)
-            _recorder(settings, node, operands, lost or _REFS)(bare, (*operands, group_sizes, ()))
+            operands = list(op.quantized(DotArgs(*operands, group_sizes)).operands)
+            _recorder(settings, node, operands, lost or _REFS)(
+                bare, GemmArgs(*operands, group_sizes)
+            )
         return True
-    operands = op.quantized(operands, group_sizes)
+    operands = list(op.quantized(DotArgs(*operands, group_sizes)).operands)
     Product(node, op.contraction, operands, group_sizes, _recorder(settings, node, operands, lost))
     return True
 
@@ -270,7 +272,7 @@ def our_gemm(settings: Settings, node: Node) -> bool:
     args = node.params["tree"].unflatten([compat.struct_of(slot.aval) for slot in node.inputs])
     if settings.report is not None:
         jax.eval_shape(
-            lambda *args: _recorder(settings, node, args[:2])(node.params["op"], args), *args
+            lambda args: _recorder(settings, node, args[:2])(node.params["op"], args), args
         )
     return False
 

@@ -56,7 +56,7 @@ def _set(slot: Slot, value: Any) -> None:
 def _dequantize(settings: Settings, node: Node) -> bool:
     if node.output.tangent:
         return False
-    (held,) = node.params["tree"].unflatten(node.inputs)
+    held = node.params["tree"].unflatten(node.inputs)
     _set(node.output, jax.tree.map(lambda slot: jnp.asarray(sources.value_of(slot)), held))
     return True
 

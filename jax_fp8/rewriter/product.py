@@ -13,7 +13,7 @@ from jax_fp8.epilogue import PRODUCT, Result
 from jax_fp8.formats import F32, is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
-from jax_fp8.primitives.gemm import Gemm
+from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.rewriter import sources
 from jax_fp8.rewriter.graph import Node, Slot
 from jax_fp8.rewriter.program import Program, can_translate, rounded, translate
@@ -280,10 +280,10 @@ class Product:
             for s in wanted
         ]
         op = Gemm(self.contraction, self.program.finish(results))
-        args = (*self.operands, self.group_sizes, tuple(self.program.sides.values()))
+        args = GemmArgs(*self.operands, self.group_sizes, tuple(self.program.sides.values()))
         with self.node.context():
             self.on_emit(op, args)
-            for slot, result in zip(wanted, op.bind(*args), strict=True):
+            for slot, result in zip(wanted, op.bind(args), strict=True):
                 if slot not in self.absmaxes:
                     result = lax.transpose(result, self._order).reshape(slot.shape)
                 slot.value = result

@@ -51,9 +51,9 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     """The fields of its Finding."""
     device, cases = gpu(), trial.cases()
     print(f"{STAGE}checking", file=sys.stderr, flush=True)
-    kernel = cases[0].op.kernel("cuda", *cases[0].args)
+    kernel = cases[0].op.kernel("cuda", cases[0].args)
     args = jax.device_put(trial.fill(cases[0], "normal"))
-    stock = _over_copies(*trial.in_bf16(cases[0], *args))
+    stock = _over_copies(*trial.in_bf16(cases[0], args))
     for case in cases:
         if fault := _check(trial, case, stock):
             return {"kernel": kernel, "fault": fault}
@@ -61,8 +61,8 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     print(f"{STAGE}timing", file=sys.stderr, flush=True)
     op = cases[0].op
     rivals = {
-        "seconds": _over_copies(lambda *args: op.call(*args).run(), args),
-        "default_seconds": _over_copies(lambda *args: op.default(device, *args), args),
+        "seconds": _over_copies(lambda args: op.call(args).run(), args),
+        "default_seconds": _over_copies(lambda args: op.default(device, args), args),
         "bf16_seconds": stock,
     }
     # They take turns, so that a falling clock slows them alike. The first round compiles.
@@ -79,9 +79,9 @@ def seconds(run: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / QUEUED
 
 
-def _over_copies(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], object]:
+def _over_copies(function: Callable[[Any], Any], args: Any) -> Callable[[], object]:
     copies = [jax.tree.map(jnp.copy, args) for _ in range(COPIES)]
-    compiled = jax.jit(lambda copies: [function(*each) for each in copies])
+    compiled = jax.jit(lambda copies: [function(each) for each in copies])
     return lambda: compiled(copies)
 
 
@@ -97,7 +97,7 @@ def _check(trial: Trial, case: Case, load: Callable[[], object]) -> str:
     on_host = [trial.fill(case, "integers"), trial.fill(case, "codes")]
     inputs = jax.device_put(on_host)
     expected = [jax.device_put(jax.device_get(trial.expected(case, args))) for args in inputs]
-    kernel = jax.jit(lambda *args: case.op.call(*args).run())
+    kernel = jax.jit(lambda args: case.op.call(args).run())
     launched, counts = sum(backend.launches().values()), []
     for repeat in range(REPEATS):
         # Nothing waits. So a run follows another at once, or follows other work that has heated
@@ -106,7 +106,7 @@ def _check(trial: Trial, case: Case, load: Callable[[], object]) -> str:
             load()
         if repeat % 7 == 2:
             inputs[1 - repeat % 2] = jax.device_put(on_host[1 - repeat % 2])
-        counts.append(_count_wrong(kernel(*inputs[repeat % 2]), expected[repeat % 2]))
+        counts.append(_count_wrong(kernel(inputs[repeat % 2]), expected[repeat % 2]))
     wrong = np.array(jax.device_get(counts))
     if sum(backend.launches().values()) == launched:
         return "failed: no kernel of ours ran"

@@ -5,7 +5,6 @@ kernel then equals the reference, and no tolerance can hide a race.
 """
 
 import dataclasses
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,10 +21,10 @@ from jax_fp8.epilogue import PRODUCT, Epilogue, Result
 from jax_fp8.formats import BF16, E4M3FN, E5M2, E8M0, F32
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.contraction import Contraction
-from jax_fp8.primitives.gemm import Gemm
+from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.primitives.kernel import KernelOp
 from jax_fp8.primitives.quantize import Quantize
-from jax_fp8.primitives.reduce import Reduce
+from jax_fp8.primitives.reduce import Reduce, ReduceArgs
 
 # "integers" fill every place, and "codes" use every code. "normal" is for timing, since a GPU's
 # clock depends on how many bits toggle.
@@ -33,10 +32,10 @@ Data = Literal["integers", "codes", "normal"]
 
 
 class Case(NamedTuple):
-    """An op, and its arguments as shapes."""
+    """An op, and its record of arguments as shapes."""
 
     op: KernelOp
-    args: tuple[Any, ...]
+    args: Any
 
 
 class Trial(ABC):
@@ -49,17 +48,17 @@ class Trial(ABC):
         """All are checked, and the first is timed."""
 
     @abstractmethod
-    def fill(self, case: Case, data: Data) -> tuple[Any, ...]:
+    def fill(self, case: Case, data: Data) -> Any:
         """The case's arguments, in NumPy."""
 
     @abstractmethod
-    def in_bf16(self, case: Case, *args: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """What stock JAX would do in its place with no FP8, and the arguments for that."""
+    def in_bf16(self, case: Case, args: Any) -> tuple[Callable[[Any], Any], Any]:
+        """What stock JAX would do in its place with no FP8, and the argument for that."""
 
-    def expected(self, case: Case, args: tuple[Any, ...]) -> Sequence[Array]:
+    def expected(self, case: Case, args: Any) -> Sequence[Array]:
         """The reference, on the CPU, whose division rounds as the kernels' does."""
-        reference = jax.jit(lambda *args: case.op.reference("cpu", *args))
-        return reference(*jax.device_put(args, jax.devices("cpu")[0]))
+        reference = jax.jit(lambda args: case.op.reference("cpu", args))
+        return reference(jax.device_put(args, jax.devices("cpu")[0]))
 
     @property
     def choice(self) -> str:
@@ -71,7 +70,7 @@ class Trial(ABC):
         if architecture < 80 or (self.family == "wgmma" and architecture != 90):
             return None
         op, args = self.cases()[case]
-        request = op.request(*args)
+        request = op.request(args)
         assert request is not None
         return backend.plan(request.describe(), self.choice, architecture, multiprocessors)["class"]
 
@@ -144,12 +143,12 @@ class Product(Trial):
         grouped = sizes is not None
         contraction = Contraction(((1,), (k_axis,)), grouped=grouped, promoted=self.promoted)
         sides = (jax.ShapeDtypeStruct((1, n), F32),) if epilogue.steps else ()
-        return Case(Gemm(contraction, epilogue), (lhs, rhs, sizes, sides))
+        return Case(Gemm(contraction, epilogue), GemmArgs._make([lhs, rhs, sizes, sides]))
 
-    def fill(self, case: Case, data: Data) -> tuple[Any, ...]:
+    def fill(self, case: Case, data: Data) -> Any:
         assert isinstance(case.op, Gemm)
         rng = np.random.default_rng(list(data.encode()))
-        *operands, sizes, sides = case.args
+        operands, sizes = case.args.operands, case.args.group_sizes
         column = rng.integers(operands[0].shape[1])
         filled = []
         for operand, (k_axis,) in zip(operands, case.op.contraction.contracting, strict=True):
@@ -168,24 +167,24 @@ class Product(Trial):
         if sizes is not None:
             shares = rng.dirichlet(np.full(self.experts, 2))
             sizes = rng.multinomial(operands[0].shape[0], shares).astype(np.int32)
-        biases = tuple(_draw(rng, np.arange(-8, 8, dtype=F32), each.shape) for each in sides)
-        return *filled, sizes, biases
+        biases = [_draw(rng, np.arange(-8, 8, dtype=F32), each.shape) for each in case.args.sides]
+        return GemmArgs._make([*filled, sizes, tuple(biases)])
 
-    def expected(self, case: Case, args: tuple[Any, ...]) -> Sequence[Array]:
+    def expected(self, case: Case, args: Any) -> Sequence[Array]:
         """On the GPU, for speed, and in f32, so that no FP8 instruction takes part."""
         assert isinstance(case.op, Gemm)
         exact = Gemm(case.op.contraction.replace(precision=lax.Precision.HIGHEST), case.op.epilogue)
 
-        def reference(lhs: Operand, rhs: Operand, *others: Any) -> Sequence[Array]:
-            return exact.reference(None, *(Operand.of(x.widened()) for x in (lhs, rhs)), *others)
+        def reference(args: GemmArgs) -> Sequence[Array]:
+            return exact.reference(None, args.map_operands(lambda x: Operand.of(x.widened())))
 
-        return jax.jit(reference, compiler_options={"xla_gpu_autotune_level": 0})(*args)
+        return jax.jit(reference, compiler_options={"xla_gpu_autotune_level": 0})(args)
 
-    def in_bf16(self, case: Case, *args: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def in_bf16(self, case: Case, args: Any) -> tuple[Callable[[Any], Any], Any]:
         assert isinstance(case.op, Gemm)
         plain, widen = case.op.contraction.plain, jax.jit(lambda x: x.widened().astype(BF16))
-        lhs, rhs, sizes, _ = args
-        return functools.partial(plain, dtype=BF16), (widen(lhs), widen(rhs), sizes)
+        wide = args.map_operands(lambda x: Operand.of(widen(x)))
+        return lambda wide: plain(wide.lhs.data, wide.rhs.data, wide.group_sizes, BF16), wide
 
 
 def _with_ragged_shape(shape: Shape) -> list[Shape]:
@@ -201,21 +200,21 @@ class Reduction(Trial):
 
     def cases(self) -> list[Case]:
         op, shapes = Reduce(self.kind, self.block), _with_ragged_shape(self.shape)
-        return [Case(op, (jax.ShapeDtypeStruct(shape, E4M3FN),)) for shape in shapes]
+        return [Case(op, ReduceArgs._make([jax.ShapeDtypeStruct(s, E4M3FN)])) for s in shapes]
 
-    def fill(self, case: Case, data: Data) -> tuple[Any, ...]:
-        rng, shape = np.random.default_rng(list(data.encode())), case.args[0].shape
+    def fill(self, case: Case, data: Data) -> Any:
+        rng, shape = np.random.default_rng(list(data.encode())), case.args.array.shape
         exact = "integers" if self.kind == "sum" and data == "codes" else data
         x = _draw(rng, _values(rng, exact, E4M3FN), shape)
         if data == "codes":
             # So few that the blocks' extremes differ, and each depends on a single element.
             x[rng.random(shape, F32) * max(shape) > 4] = 0
-        return (x,)
+        return ReduceArgs._make([x])
 
-    def in_bf16(self, case: Case, *args: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def in_bf16(self, case: Case, args: Any) -> tuple[Callable[[Any], Any], Any]:
         axes = tuple(axis for axis, size in enumerate(self.block) if size is None)
         function = jnp.sum if self.kind == "sum" else jnp.max
-        return lambda x: function(x, axes), (args[0].astype(BF16),)
+        return lambda x: function(x, axes), args.array.astype(BF16)
 
 
 @dataclass(frozen=True)
@@ -229,20 +228,20 @@ class Quantization(Trial):
         inputs = [jax.ShapeDtypeStruct(shape, BF16) for shape in _with_ragged_shape(self.shape)]
         ops = Quantize(E4M3FN, F32, self.order), Quantize(E5M2, E8M0, self.order)
         return [
-            Case(op, (Operand.of(x).replace(block=self.block),))
+            Case(op, Operand.of(x).replace(block=self.block))
             for op, x in zip(ops, inputs, strict=True)
         ]
 
-    def fill(self, case: Case, data: Data) -> tuple[Any, ...]:
-        rng, (x,) = np.random.default_rng(list(data.encode())), case.args
+    def fill(self, case: Case, data: Data) -> Any:
+        rng, x = np.random.default_rng(list(data.encode())), case.args
         # A factor for each row and each column, so that the blocks' scales differ.
         rows, columns = (rng.lognormal(size=n).astype(F32) for n in x.shape)
         values = _draw(rng, _values(rng, data, F32), x.shape) * rows[:, None] * columns
-        return (x.replace(data=values.astype(BF16)),)
+        return x.replace(data=values.astype(BF16))
 
-    def in_bf16(self, case: Case, *args: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def in_bf16(self, case: Case, args: Any) -> tuple[Callable[[Any], Any], Any]:
         """A model in bf16 quantizes nothing, so the yardstick is one pass over the input."""
-        return jnp.negative, (args[0].data,)
+        return jnp.negative, args.data
 
 
 ONE, ROWS, TILES, BLOCKS = (None, None), (1, None), (1, 128), (128, 128)

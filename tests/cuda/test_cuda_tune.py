@@ -46,7 +46,7 @@ def child(model, fault="none"):
 
 def kernel_of(trial):
     op, args = trial.cases()[0]
-    return op.kernel("cuda", *args)
+    return op.kernel("cuda", args)
 
 
 def save(*findings, **changes):
