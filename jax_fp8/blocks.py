@@ -1,6 +1,8 @@
 """An array that is constant on blocks, held as one value a block."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,6 +10,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fp8.compat import is_symbolic
 from jax_fp8.formats import F32
 
 Shape = tuple[int, ...]
@@ -47,22 +50,24 @@ def broadcast_block(grid: Shape) -> Block:
 
 
 def common_size(a: int | None, b: int | None) -> int | None:
-    """The largest block size that divides both."""
-    return math.gcd(a or 0, b or 0) or None
+    """The largest block size that divides both. Only 1 is known to divide a symbolic size."""
+    return 1 if is_symbolic((a, b)) else math.gcd(a or 0, b or 0) or None
 
 
 def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The runs of old and of new axes that hold the same elements. Axes of size 1 are in none."""
-    olds = iter(axis for axis, n in enumerate(old) if n != 1)
-    news = iter(axis for axis, n in enumerate(new) if n != 1)
-    for first in olds:
-        sources, targets = [first], [next(news)]
-        while (a := math.prod(permuted(old, sources))) != (b := math.prod(permuted(new, targets))):
-            if a < b:
-                sources.append(next(olds))
-            else:
-                targets.append(next(news))
-        yield sources, targets
+    if 0 in old:
+        return
+    olds, news = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
+    # A run ends wherever both shapes have covered the same number of elements.
+    old_ends = itertools.accumulate(permuted(old, olds), operator.mul)
+    new_ends = list(itertools.accumulate(permuted(new, news), operator.mul))
+    old_start = new_start = 0
+    for old_stop, end in enumerate(old_ends, 1):
+        if end in new_ends:
+            new_stop = new_ends.index(end) + 1
+            yield olds[old_start:old_stop], news[new_start:new_stop]
+            old_start, new_start = old_stop, new_stop
 
 
 def _run_length(sizes: Shape, block: Block) -> int | None:
@@ -87,6 +92,26 @@ def _block_of_runs(sizes: Shape, run: int | None) -> Block:
     return (*(1,) * (len(sizes) - 1), math.gcd(run, sizes[-1]))
 
 
+def _fitted_run(sizes: Shape, run: int | None) -> int | None:
+    if run is None:
+        return None
+    return math.prod(b or n for n, b in zip(sizes, _block_of_runs(sizes, run), strict=True))
+
+
+def _shared_blocks(old: Shape, block: Block, new: Shape) -> tuple[Block, Block]:
+    """For axes that hold the same elements: the largest blocks of each that coincide."""
+    if len(old) == len(new) == 1:
+        return block, block
+    if is_symbolic(old, new):
+        size = None if set(block) == {None} else 1
+        return (size,) * len(old), (size,) * len(new)
+    run = _run_length(old, block)
+    # Shrink the run until it is a block of both the old axes and the new.
+    while run != (fitted := _fitted_run(new, _fitted_run(old, run))):
+        run = fitted
+    return _block_of_runs(old, run), _block_of_runs(new, run)
+
+
 @dataclass(frozen=True)
 class Blocks:
     values: Array
@@ -104,9 +129,11 @@ class Blocks:
         for axis, count in enumerate(grid_shape(self.shape, block)):
             if values.shape[axis] == count:
                 continue
-            old, new = self.block[axis], block[axis]
-            repeats = count if values.shape[axis] == 1 else (old or 0) // (new or 1)
-            values = lax.slice_in_dim(jnp.repeat(values, repeats, axis), 0, count, axis=axis)
+            if values.shape[axis] == 1:
+                values = jnp.broadcast_to(values, replaced(values.shape, axis, count))
+            else:
+                repeats = (self.block[axis] or 0) // (block[axis] or 1)
+                values = lax.slice_in_dim(jnp.repeat(values, repeats, axis), 0, count, axis=axis)
         return Blocks(values, block, self.shape)
 
     def dense_along(self, axes: Sequence[int]) -> "Blocks":
@@ -132,39 +159,71 @@ class Blocks:
         values = lax.transpose(self.values, order)
         return Blocks(values, permuted(self.block, order), permuted(self.shape, order))
 
+    def broadcast_to(self, shape: Shape) -> "Blocks":
+        """Grows axes of size 1."""
+        sizes = zip(self.block, self.shape, shape, strict=True)
+        return Blocks(self.values, tuple(b if old == new else None for b, old, new in sizes), shape)
+
+    def reverse(self, axes: Sequence[int]) -> "Blocks":
+        """A partial last block would come first, so blocks shrink until there is none."""
+        block = self.block
+        for axis in axes:
+            if self.varies_along([axis]):
+                block = replaced(block, axis, common_size(block[axis], self.shape[axis]))
+        return self.refine(block).map(lambda values: lax.rev(values, axes))
+
     def reshape(self, shape: Shape) -> "Blocks":
         """Blocks that the new axes cut through are refined first."""
         if 0 in shape:
             return Blocks.broadcast(jnp.ones((), self.values.dtype), shape)
-        old_block = list(self.block)
-        new_block: list[int | None] = [None] * len(shape)
+        old_block = dict(enumerate(self.block))
+        new_block: dict[int, int | None] = dict.fromkeys(range(len(shape)))
         for sources, targets in reshape_groups(self.shape, shape):
-            old_sizes, new_sizes = permuted(self.shape, sources), permuted(shape, targets)
-            run = _run_length(old_sizes, permuted(self.block, sources))
-            # Shrink the run until it is a block of both the old axes and the new.
-            while run != (fitted := _fitted_run(new_sizes, _fitted_run(old_sizes, run))):
-                run = fitted
-            for block, axes, sizes in (
-                (old_block, sources, old_sizes),
-                (new_block, targets, new_sizes),
-            ):
-                for axis, size in zip(axes, _block_of_runs(sizes, run), strict=True):
-                    block[axis] = size
-        values = self.refine(tuple(old_block)).values.reshape(grid_shape(shape, tuple(new_block)))
-        return Blocks(values, tuple(new_block), shape)
+            old, new = permuted(self.shape, sources), permuted(shape, targets)
+            before, after = _shared_blocks(old, permuted(self.block, sources), new)
+            old_block.update(zip(sources, before, strict=True))
+            new_block.update(zip(targets, after, strict=True))
+        values, block = self.refine(tuple(old_block.values())).values, tuple(new_block.values())
+        return Blocks(values.reshape(grid_shape(shape, block)), block, shape)
 
     def slice(self, axis: int, start: int, limit: int, stride: int = 1) -> "Blocks":
-        shape = replaced(self.shape, axis, len(range(start, limit, stride)))
-        size = self.block[axis]
-        if size is None:
+        size, length = self.block[axis], -((start - limit) // stride)
+        shape = replaced(self.shape, axis, length)
+        if size is None or shape == self.shape:
             return Blocks(self.values, self.block, shape)
-        size = math.gcd(size, start) if stride == 1 else 1
-        fine = self.refine(replaced(self.block, axis, size))
-        values = lax.slice_in_dim(fine.values, start // size, -(-limit // size), stride, axis)
-        return Blocks(values, fine.block, shape)
+        if length == 0:
+            return Blocks(lax.slice_in_dim(self.values, 0, 0, 1, axis), self.block, shape)
+        # Only the blocks that the slice touches are refined.
+        first, end = start // size, -(-limit // size)
+        values = lax.slice_in_dim(self.values, first, end, 1, axis)
+        start, limit = start - first * size, limit - first * size
+        if end - first == 1:
+            return Blocks(values, self.block, shape)
+        step = (common_size(size, start) or 1) if stride == 1 else 1
+        block = replaced(self.block, axis, step)
+        values = Blocks(values, self.block, replaced(shape, axis, limit)).refine(block).values
+        values = lax.slice_in_dim(values, start // step, -(-limit // step), stride, axis)
+        return Blocks(values, block, shape)
 
+    def block_at(self, axis: int, index: Array) -> Array:
+        """The block of each index along an axis. One that is out of range stays so."""
+        index = index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
+        if self.block[axis] == 1:
+            return index
+        inside = index // (self.block[axis] or self.shape[axis])
+        return jnp.where(index < self.shape[axis], inside, self.values.shape[axis])
 
-def _fitted_run(sizes: Shape, run: int | None) -> int | None:
-    if run is None:
-        return None
-    return math.prod(b or n for n, b in zip(sizes, _block_of_runs(sizes, run), strict=True))
+    def dynamic_slice(self, axis: int, start: Array, length: int) -> "Blocks":
+        shape = replaced(self.shape, axis, length)
+        if shape == self.shape:
+            return self
+        if not self.varies_along([axis]):
+            return Blocks(self.values, replaced(self.block, axis, None), shape)
+        if length == 1:
+            source, start = self, self.block_at(axis, jnp.asarray(start))
+        else:
+            source = self.dense_along([axis])
+        values = lax.dynamic_slice_in_dim(
+            source.values, start, length, axis, allow_negative_indices=False
+        )
+        return Blocks(values, source.block, shape)

@@ -72,6 +72,46 @@ def bind_again(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """A scan's numbers of constants and of carries. Its parameters differ between JAX releases."""
+    body = open_jaxpr(eqn.params["jaxpr"])[0]
+
+    def rank(var: Any) -> int:
+        return len(getattr(var.aval, "shape", ()))
+
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(rank(a) == rank(b) for a, b in zip(outer, inner, strict=True))
+
+    carries = unscanned(eqn.outvars, body.outvars)
+    return unscanned(eqn.invars, body.invars) - carries, carries
+
+
+def expansion(eqn: Any) -> Any:
+    """The jaxpr that a hijax primitive on plain arrays stands for, and else None.
+
+    Under `jax_remat3` and its like, `jax.checkpoint` and custom derivatives are such primitives.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
+        return None
+    primitive = eqn.params["_prim"]
+
+    def expand(*leaves: Any) -> list[Any]:
+        return jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(leaves)))
+
+    try:
+        with eqn.ctx.manager:
+            return jax.make_jaxpr(expand)(*(struct_of(var.aval) for var in eqn.invars))
+    except NotImplementedError:
+        return None
+
+
+def is_custom_vjp_tangent(eqn: Any) -> bool:
+    """Whether the equation stands for a `custom_vjp`'s tangents until they are transposed."""
+    return eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized")
+
+
 class _DeviceMarker(tuple):
     def __repr__(self) -> str:
         return "needed"

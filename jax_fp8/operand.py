@@ -44,8 +44,13 @@ class Operand:
         return len(self.order)
 
     @property
+    def _stack_rank(self) -> int:
+        """How many leading axes of `data` the index takes away."""
+        return 0 if self.index is None else 1
+
+    @property
     def stored_shape(self) -> Shape:
-        return self.data.shape[self.index is not None :]
+        return self.data.shape[self._stack_rank :]
 
     @property
     def shape(self) -> Shape:
@@ -58,6 +63,10 @@ class Operand:
     def stored_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.order.index(axis) for axis in axes)
 
+    def stored_spec(self, spec: Any) -> tuple[Any, ...]:
+        """The mesh axes of each stored axis, from those of the leading logical ones."""
+        return permuted((*spec, *(None,) * self.ndim), self.order)
+
     @property
     def stored_scales(self) -> Blocks | None:
         return None if self.scale is None else Blocks(self.scale, self.block, self.stored_shape)
@@ -66,6 +75,9 @@ class Operand:
     def scales(self) -> Blocks | None:
         stored = self.stored_scales
         return stored and stored.transpose(inverse(self.order))
+
+    def scales_or_ones(self) -> Blocks:
+        return self.scales or Blocks.broadcast(jnp.ones((), F32), self.shape)
 
     def with_scales(self, scales: Blocks | None) -> "Operand":
         if scales is None:
@@ -115,7 +127,7 @@ class Operand:
         """Copies the data only if axes that merge do not lie side by side."""
         if shape == self.shape:
             return self
-        groups = [] if 0 in shape else list(reshape_groups(self.shape, shape))
+        groups = list(reshape_groups(self.shape, shape))
         lying = [axis for axis in self.order if self.shape[axis] != 1]
         groups.sort(key=lambda group: lying.index(group[0][0]))
         if 0 not in shape and [axis for sources, _ in groups for axis in sources] != lying:
@@ -123,7 +135,7 @@ class Operand:
         moved = [axis for _, targets in groups for axis in targets]
         rest = [axis for axis in range(len(shape)) if axis not in moved]
         order = tuple(range(len(shape))) if moved == sorted(moved) else (*rest, *moved)
-        stack = self.data.shape[: self.index is not None]
+        stack = self.data.shape[: self._stack_rank]
         data = self.data.reshape(stack + permuted(shape, order))
         scales = self.scales
         return self.replace(data=data, order=order).with_scales(scales and scales.reshape(shape))
@@ -149,11 +161,11 @@ class Operand:
         if compat.partitions(self.aval()) == tuple(spec):
             return self
         x = self.taken()
-        return x.replace(data=compat.placed_as(x.data, permuted(spec, x.order)))
+        return x.replace(data=compat.placed_as(x.data, x.stored_spec(spec)))
 
     def aval(self) -> Any:
         """The abstract value of the array that this stands for."""
         stored = jax.typeof(self.data)
-        spec = permuted(compat.partitions(stored)[self.index is not None :], inverse(self.order))
+        spec = permuted(compat.partitions(stored)[self._stack_rank :], inverse(self.order))
         aval = compat.reshaped(stored, self.shape, self.dtype, spec)
         return compat.varying_as(aval, [jax.typeof(leaf) for leaf in jax.tree.leaves(self)])

@@ -1,8 +1,4 @@
-"""Drop-ins for JAX's products.
-
-Each traces the JAX function itself on wide stand-ins, which gives its shapes and its errors, and
-then replays that trace with our dot in place of XLA's.
-"""
+"""Drop-ins for JAX's products. Each replays its JAX namesake with our dot in place of XLA's."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,28 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
-from jax_fp8 import compat, recipes
+from jax_fp8 import recipes
 from jax_fp8.array import Fp8Array, original, source_of, straight_through, to_operand
 from jax_fp8.blocks import replaced
 from jax_fp8.formats import F32, FLOATS, is_fp8, is_one_of, is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.precision import allows_quantizing
-from jax_fp8.primitives.contraction import DOTS, Contraction, as_group_sizes
+from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
 from jax_fp8.primitives.dot import Dot, DotArgs
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.recipes import Recipe
+from jax_fp8.replay import as_array, replay
 
 RecipeLike = Recipe | str | None
 
 
-def _frozen(value: Any) -> Any:
+def _hashable(value: Any) -> Any:
     """Nested lists and arrays of axes as tuples, so that they can key jit's cache."""
     if isinstance(value, list | range | np.ndarray) or type(value) is tuple:
-        return tuple(map(_frozen, value))
+        return tuple(map(_hashable, value))
     return value
 
 
@@ -56,10 +52,6 @@ class _Call:
         return self.function(*(given.get(i, arg) for i, arg in enumerate(self.args)), **options)
 
 
-def _as_array(value: Any) -> Array:
-    return dequantize(value) if isinstance(value, Operand) else value
-
-
 def _dot_for(eqn: Any, recipe: Recipe | None, has_fp8: bool, weight_is_lhs: bool) -> Dot | None:
     """Our dot for a dot equation, or None if it stays JAX's."""
     contraction, dtype = Contraction.of_equation(eqn), eqn.outvars[0].aval.dtype
@@ -78,42 +70,18 @@ def _dot_for(eqn: Any, recipe: Recipe | None, has_fp8: bool, weight_is_lhs: bool
     return Dot(contraction, dtype, specs, chosen.gradient, by_default=recipe is None)
 
 
-def _replay(jaxpr: Any, args: Sequence[Any], recipe: Recipe | None, has_fp8: bool) -> list[Any]:
-    jaxpr, consts = compat.open_jaxpr(jaxpr)
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
-    # The position of the first argument behind each value: einsum may swap a product's operands.
-    origins = {var: i for i, var in enumerate(jaxpr.invars)}
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else values[var]
-
-    for eqn in jaxpr.eqns:
-        name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
-        sources = [
-            len(args) if isinstance(v, Literal) else origins.get(v, len(args)) for v in eqn.invars
-        ]
-        lazy = bool(inputs) and isinstance(inputs[0], Operand)
-        with eqn.ctx.manager:
-            if name in DOTS and (op := _dot_for(eqn, recipe, has_fp8, sources[0] > sources[1])):
-                lhs, rhs = (
-                    x if isinstance(x, Operand) else Operand.of(jnp.asarray(x)) for x in inputs[:2]
-                )
-                outputs = op.bind(
-                    DotArgs(lhs, rhs, as_group_sizes(inputs[2]) if inputs[2:] else None)
-                )
-            elif name == "jit":
-                outputs = _replay(eqn.params["jaxpr"], inputs, recipe, has_fp8)
-            elif lazy and name == "squeeze":
-                outputs = [inputs[0].reshape(eqn.outvars[0].aval.shape)]
-            elif lazy and name == "convert_element_type" and is_wide(eqn.params["new_dtype"]):
-                outputs = [inputs[0].replace(dtype=eqn.params["new_dtype"])]
-            elif lazy and name == "pvary":
-                outputs = [inputs[0].varied(eqn.params["axes"])]
-            else:
-                outputs = compat.bind_again(eqn, [_as_array(each) for each in inputs])
-        values.update(zip(eqn.outvars, outputs, strict=True))
-        origins.update(dict.fromkeys(eqn.outvars, min(sources, default=len(args))))
-    return [read(var) for var in jaxpr.outvars]
+def _our_dot(
+    recipe: Recipe | None, has_fp8: bool, eqn: Any, inputs: Sequence[Any], positions: Sequence[int]
+) -> list[Array] | None:
+    if eqn.primitive.name not in DOTS:
+        return None
+    # The later argument is the weight, and einsum may swap a product's operands.
+    op = _dot_for(eqn, recipe, has_fp8, weight_is_lhs=positions[LHS] > positions[RHS])
+    if op is None:
+        return None
+    lhs, rhs = (x if isinstance(x, Operand) else Operand.of(jnp.asarray(x)) for x in inputs[:2])
+    group_sizes = as_group_sizes(inputs[2]) if op.contraction.grouped else None
+    return op.bind(DotArgs(lhs, rhs, group_sizes))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -122,15 +90,11 @@ def _run(call: _Call, has_fp8: bool, *values: Any) -> Array:
     # A bare FP8 array stands for the dtype of the wide operands.
     wide = [aval.dtype for aval in avals if is_wide(aval.dtype) and not aval.weak_type]
     dtype = jnp.result_type(*wide) if wide else F32
-    bare = [is_fp8(aval.dtype) for aval in avals]
     args = [
-        Operand.of(x).replace(dtype=dtype) if b else x for x, b in zip(values, bare, strict=True)
+        Operand.of(x).replace(dtype=dtype) if is_fp8(aval.dtype) else x
+        for x, aval in zip(values, avals, strict=True)
     ]
-    stand_ins = [
-        compat.struct_of(aval.update(dtype=dtype) if b else aval)
-        for aval, b in zip(avals, bare, strict=True)
-    ]
-    return _as_array(_replay(jax.make_jaxpr(call)(*stand_ins), args, call.recipe, has_fp8)[0])
+    return as_array(replay(call, args, functools.partial(_our_dot, call.recipe, has_fp8)))
 
 
 def _product(
@@ -150,9 +114,9 @@ def _product(
             )
     call = _Call(
         function,
-        tuple(None if i in positions else _frozen(arg) for i, arg in enumerate(args)),
+        tuple(None if i in positions else _hashable(arg) for i, arg in enumerate(args)),
         tuple(positions),
-        tuple((name, _frozen(value)) for name, value in options.items()),
+        tuple((name, _hashable(value)) for name, value in options.items()),
         None if recipe is None else recipes.resolve(recipe),
     )
     bare = [x for x in arrays if is_fp8(getattr(x, "dtype", None))]

@@ -65,6 +65,9 @@ class Dot(Op[DotArgs], name="fp8_dot"):
             return self.replace(specs=(None, None), gradient=None, by_default=False)
         return self
 
+    def gemm(self) -> Gemm:
+        return Gemm(self.contraction, Epilogue.cast_to(self.dtype))
+
     def quantized(self, args: DotArgs) -> GemmArgs:
         """The operands as the GEMM takes them."""
         lhs, rhs, group_sizes = args
@@ -101,7 +104,7 @@ class Dot(Op[DotArgs], name="fp8_dot"):
         lhs, rhs = quantized.operands
         blocked = obstacle(self.contraction.precision, lhs.data.dtype, rhs.data.dtype)
         if (lhs.is_fp8 or rhs.is_fp8) and not blocked:
-            return Gemm(self.contraction, Epilogue.cast_to(self.dtype)).bind(quantized)
+            return self.gemm().bind(quantized)
         wide = dequantize(lhs), dequantize(rhs)
         return [self.contraction.plain(*wide, args.group_sizes, self.dtype)]
 

@@ -11,9 +11,9 @@ from jax.extend import source_info_util
 from jax_fp8 import compat, recipes
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter.derivatives import run_rewritten, settled
-from jax_fp8.rewriter.graph import all_equations
-from jax_fp8.rewriter.interpreter import interpret, touches_fp8
+from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
+from jax_fp8.rewriter.equations import all_equations, touches_fp8
+from jax_fp8.rewriter.interpreter import interpret
 from jax_fp8.rewriter.report import DotReport, Report
 from jax_fp8.rewriter.settings import DotInfo, Settings
 from jax_fp8.rewriter.tracing import is_fp8_array, trace
@@ -79,8 +79,8 @@ def explain(
     def explained(*args: Any, **kwargs: Any) -> Report:
         dots: list[DotReport] = []
         traced = trace(fn, args, kwargs)
-        settings = settled(Settings(recipe=chosen, where=where, report=dots), traced.jaxpr)
-        jax.eval_shape(lambda *values: interpret(settings, traced.jaxpr, values), *traced.args)
+        settings, rules = Settings(recipe=chosen, where=where, report=dots), rules_for(traced.jaxpr)
+        jax.eval_shape(functools.partial(interpret, rules, settings, traced.jaxpr), traced.args)
         return Report(tuple(dots))
 
     return explained

@@ -1,33 +1,26 @@
 """Rewrites the bodies of loops, branches and calls. FP8 operands enter them as they are."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8 import compat
-from jax_fp8.blocks import common_size, permuted
-from jax_fp8.formats import is_wide
+from jax_fp8.blocks import common_size
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter import sources
-from jax_fp8.rewriter.graph import Node, Slot, has_layouts, scan_counts
+from jax_fp8.rewriter.graph import Body, has_layouts
+from jax_fp8.rewriter.sources import array_of, operand_or_array
+from jax_fp8.rewriter.values import Step
+
+# Rewrites a body, given an array or an Operand for each of its inputs.
+Enter = Callable[[Body, Sequence[Any]], list[Array]]
 
 
-class Enter(Protocol):
-    def __call__(
-        self, jaxpr: Any, args: Sequence[Any], outer: Sequence[Slot], lazy_from: int | None = None
-    ) -> list[Any]:
-        """Rewrites a body whose arguments stand for `outer`.
-
-        Its outputs from position `lazy_from` on may be Operands.
-        """
-
-
-def lazy_value(slot: Slot) -> Operand | Array:
-    operand = sources.try_operand_of(slot) if is_wide(slot.dtype) else None
-    return sources.value_of(slot) if operand is None else operand
+def _as_function(enter: Enter, body: Body) -> Callable[..., list[Array]]:
+    return lambda *args: enter(body, args)
 
 
 def _with_params(function: Callable[[], list[Any]], name: str, params: dict[str, Any]) -> list[Any]:
@@ -52,90 +45,72 @@ def _entry(stack: Operand, index: Array) -> Operand:
     return Operand(stack.data, scale, index, stack.block[1:], order, stack.dtype)
 
 
-def scan(enter: Enter, node: Node) -> list[Any]:
-    constants, carries = scan_counts(node)
-    end, length = constants + carries, node.params["length"]
-    fixed = [lazy_value(slot) for slot in node.inputs[:constants]]
-    scanned = [lazy_value(slot) if length else sources.value_of(slot) for slot in node.inputs[end:]]
+def scan(enter: Enter, step: Step) -> list[Array]:
+    (body,), length = step.node.bodies, step.params["length"]
+    fixed = [operand_or_array(value) for value in step.inputs[: body.carried.start]]
+    scanned = [(operand_or_array if length else array_of)(step.inputs[i]) for i in body.sliced]
     stacks = {
         i: x.taken().stored_as((0, *(axis for axis in x.order if axis)))
         for i, x in enumerate(scanned)
         if isinstance(x, Operand)
     }
 
-    def body(carry: list[Array], step: Any) -> tuple[list[Any], list[Any]]:
-        index, slices = step
+    def one_step(carry: list[Array], sliced: Any) -> tuple[list[Array], list[Array]]:
+        index, slices = sliced
         slices = [_entry(stacks[i], index) if i in stacks else x for i, x in enumerate(slices)]
-        outputs = enter(node.params["jaxpr"], [*fixed, *carry, *slices], node.inputs, carries)
-        return outputs[:carries], [
-            y.taken() if isinstance(y, Operand) else y for y in outputs[carries:]
-        ]
+        outputs = enter(body, [*fixed, *carry, *slices])
+        return outputs[: len(carry)], outputs[len(carry) :]
 
     indices = jnp.arange(length, dtype=jnp.int32) if stacks else None
     carry, stacked = lax.scan(
-        body,
-        [sources.value_of(slot) for slot in node.inputs[constants:end]],
+        one_step,
+        [array_of(step.inputs[i]) for i in body.carried],
         (indices, [None if i in stacks else x for i, x in enumerate(scanned)]),
         length=length,
-        reverse=node.params["reverse"],
-        unroll=node.params["unroll"] or True,
+        reverse=step.params["reverse"],
+        unroll=step.params["unroll"] or True,
     )
-    return [*carry, *(y.with_new_axis(0) if isinstance(y, Operand) else y for y in stacked)]
+    return [*carry, *stacked]
 
 
-def while_loop(enter: Enter, node: Node) -> list[Any]:
+def while_loop(enter: Enter, step: Step) -> list[Array]:
     """Binds the primitive itself, because under vmap its predicate is not a scalar."""
-    params, start, leaves = dict(node.params), 0, []
-    carried = node.inputs[params["cond_nconsts"] + params["body_nconsts"] :]
-    for part in ("cond", "body"):
-        slots = node.inputs[start : start + params[f"{part}_nconsts"]]
-        start += len(slots)
-        fixed = [lazy_value(slot) for slot in slots]
-        body = params[f"{part}_jaxpr"]
-        carry = [compat.struct_of(aval) for aval in body.in_avals[len(slots) :]]
-        trace = jax.make_jaxpr(
-            lambda *args, body=body, slots=slots: enter(body, args, [*slots, *carried])
-        )
-        params[f"{part}_jaxpr"] = trace(*fixed, *carry)
+    params, constants = dict(step.params), []
+    for part, body in zip(("cond", "body"), step.node.bodies, strict=True):
+        fixed = [operand_or_array(step.inputs[i]) for i in body.args[: body.carried.start]]
+        carry = [compat.struct_of(body.graph.inputs[i].aval) for i in body.carried]
+        params[f"{part}_jaxpr"] = jax.make_jaxpr(_as_function(enter, body))(*fixed, *carry)
         params[f"{part}_nconsts"] = len(jax.tree.leaves(fixed))
-        leaves += jax.tree.leaves(fixed)
-    return node.eqn.primitive.bind(*leaves, *map(sources.value_of, carried), **params)
+        constants += jax.tree.leaves(fixed)
+    initial = [array_of(step.inputs[body.args[i]]) for i in body.carried]
+    return step.node.eqn.primitive.bind(*constants, *initial, **params)
 
 
-def cond(enter: Enter, node: Node) -> list[Any]:
-    index, args = sources.value_of(node.inputs[0]), [lazy_value(slot) for slot in node.inputs[1:]]
-    branches = [
-        lambda *args, body=body: enter(body, args, node.inputs[1:])
-        for body in node.params["branches"]
-    ]
-    if "branches_platforms" not in node.params:
+def cond(enter: Enter, step: Step) -> list[Array]:
+    index, args = array_of(step.inputs[0]), [operand_or_array(each) for each in step.inputs[1:]]
+    branches = [_as_function(enter, body) for body in step.node.bodies]
+    if "branches_platforms" not in step.params:
         return lax.switch(index, branches, *args)
     # The index must stay the constant that lowering makes of it, with no clamp in between.
     traced = tuple(jax.make_jaxpr(branch)(*args) for branch in branches)
-    return node.eqn.primitive.bind(
-        index, *jax.tree.leaves(args), **{**node.params, "branches": traced}
-    )
+    params = {**step.params, "branches": traced}
+    return step.node.eqn.primitive.bind(index, *jax.tree.leaves(args), **params)
 
 
-def remat(enter: Enter, node: Node) -> list[Any]:
-    args, params = [lazy_value(slot) for slot in node.inputs], node.params
+def remat(enter: Enter, step: Step) -> list[Array]:
+    args, params = [operand_or_array(value) for value in step.inputs], step.params
     guarded = params["prevent_cse"]
-    body = jax.checkpoint(
-        lambda *args: enter(params["jaxpr"], args, node.inputs),
+    function = jax.checkpoint(
+        _as_function(enter, step.node.bodies[0]),
         prevent_cse=any(guarded) if isinstance(guarded, tuple) else guarded,
         policy=params["policy"],
     )
-    return _with_params(
-        lambda: body(*args), node.name, {"differentiated": params["differentiated"]}
-    )
+    kept = {"differentiated": params["differentiated"]}
+    return _with_params(functools.partial(function, *args), step.name, kept)
 
 
-def _stored_spec(spec: Any, x: Operand) -> tuple[Any, ...]:
-    return permuted((*spec, *(None,) * x.ndim), x.order)
-
-
-def sharded_jit(enter: Enter, node: Node) -> list[Any] | None:
-    if has_layouts(node.params):
+def sharded_jit(enter: Enter, step: Step) -> list[Array] | None:
+    if has_layouts(step.params):
         return None
 
     def placement(sharding: Any, x: Any = None) -> Any:
@@ -143,26 +118,23 @@ def sharded_jit(enter: Enter, node: Node) -> list[Any] | None:
             return sharding if isinstance(sharding, jax.sharding.Sharding) else None
         if not isinstance(sharding, jax.sharding.NamedSharding):
             return None
-        return x.replace(
-            data=sharding.update(spec=jax.P(*_stored_spec(sharding.spec, x))), scale=None
-        )
+        stored = sharding.update(spec=jax.P(*x.stored_spec(sharding.spec)))
+        return x.replace(data=stored, scale=None)
 
-    def body(*args: Any) -> list[Any]:
-        return enter(node.params["jaxpr"], args, node.inputs)
-
-    body.__name__ = node.params["name"]
-    args = [x.taken() if isinstance(x, Operand) else x for x in map(lazy_value, node.inputs)]
+    function = _as_function(enter, step.node.bodies[0])
+    function.__name__ = step.params["name"]
+    args = [x.taken() if isinstance(x, Operand) else x for x in map(operand_or_array, step.inputs)]
     return jax.jit(
-        body,
-        in_shardings=tuple(map(placement, node.params["in_shardings"], args)),
-        out_shardings=list(map(placement, node.params["out_shardings"])),
+        function,
+        in_shardings=tuple(map(placement, step.params["in_shardings"], args)),
+        out_shardings=list(map(placement, step.params["out_shardings"])),
     )(*args)
 
 
 def _cut_for_shards(x: Operand, spec: Any, mesh: Any) -> tuple[Operand, Operand]:
     """The operand with blocks that no shard cuts through, and the specs of its leaves."""
     x = x.taken()
-    stored, scales = _stored_spec(spec, x), x.stored_scales
+    stored, scales = x.stored_spec(spec), x.stored_scales
     if scales is None:
         return x, x.replace(data=jax.P(*stored))
     local = jax.sharding.NamedSharding(mesh, jax.P(*stored)).shard_shape(x.data.shape)
@@ -175,14 +147,14 @@ def _cut_for_shards(x: Operand, spec: Any, mesh: Any) -> tuple[Operand, Operand]
     return x, x.replace(data=jax.P(*stored), scale=scale_spec)
 
 
-def shard_map(enter: Enter, node: Node) -> list[Any]:
-    params = node.params
+def shard_map(enter: Enter, step: Step) -> list[Array]:
+    params = step.params
     pairs = [
         _cut_for_shards(x, spec, params["mesh"]) if isinstance(x, Operand) else (x, spec)
-        for x, spec in zip(map(lazy_value, node.inputs), params["in_specs"], strict=True)
+        for x, spec in zip(map(operand_or_array, step.inputs), params["in_specs"], strict=True)
     ]
     return jax.shard_map(
-        lambda *args: enter(params["jaxpr"], args, node.inputs),
+        _as_function(enter, step.node.bodies[0]),
         mesh=params["mesh"],
         in_specs=tuple(spec for _, spec in pairs),
         out_specs=list(params["out_specs"]),
@@ -191,7 +163,8 @@ def shard_map(enter: Enter, node: Node) -> list[Any]:
     )(*(x for x, _ in pairs))
 
 
-RULES: dict[str, Callable[[Enter, Node], list[Any] | None]] = {
+# A row for each kind of node that `Graph` gives bodies.
+RULES: dict[str, Callable[[Enter, Step], list[Array] | None]] = {
     "scan": scan,
     "while": while_loop,
     "cond": cond,

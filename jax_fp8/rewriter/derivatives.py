@@ -6,132 +6,156 @@ sits behind one rule, which differentiates the original and folds FP8 operands i
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jax_fp8 import compat
-from jax_fp8.rewriter.graph import all_equations, uses_refs
-from jax_fp8.rewriter.interpreter import interpret
+from jax_fp8.primitives import pullback
+from jax_fp8.replay import as_array
+from jax_fp8.rewriter import rules, sources
+from jax_fp8.rewriter.equations import (
+    CUSTOM_DERIVATIVES,
+    all_equations,
+    has_dots,
+    inner_equations,
+    uses_refs,
+)
+from jax_fp8.rewriter.interpreter import Rules, interpret, may_change
 from jax_fp8.rewriter.settings import Settings
+from jax_fp8.rewriter.values import Step
 
 Function = Callable[..., list[Array]]
 
 
-def _holding_still(function: Function, args: Sequence[Any], moving: Sequence[int]) -> Function:
-    """`function` of only the arguments at `moving`."""
+def rules_for(closed: Any) -> Rules:
+    """A ref cannot be used behind a derivative rule, so a function with one only folds."""
+    return _FOLDING if uses_refs(all_equations(closed)) else rules.FUSING
 
+
+def run_rewritten(settings: Settings, closed: Any, args: Sequence[Any]) -> list[Array]:
+    """Any recipe goes in before differentiating, so that it shapes the backward products."""
+    if rules_for(closed) is _FOLDING:
+        return interpret(_FOLDING, settings, closed, args)
+    return _fuse(settings, closed, args, before=settings.only_casting(), after=Settings())
+
+
+def _custom_derivative(settings: Settings, step: Step) -> list[Array] | None:
+    """A call whose rule's dots appear only once it is applied, so any recipe goes in after."""
+    inside = list(inner_equations(step.node.eqn))
+    if step.has_tangent or not has_dots(inside) or uses_refs(inside):
+        return None
+    if not may_change(settings, step):
+        return None
+
+    def call(*args: Any) -> list[Array]:
+        return compat.bind_again(step.node.eqn, [as_array(each) for each in args])
+
+    args = [sources.operand_or_array(value) for value in step.inputs]
+    closed, leaves = jax.make_jaxpr(call)(*args), jax.tree.leaves(args)
+    return _fuse(settings, closed, leaves, before=Settings(), after=settings.only_casting())
+
+
+_FOLDING = Rules(
+    {**rules.FOLDING.by_primitive, **dict.fromkeys(CUSTOM_DERIVATIVES, _custom_derivative)},
+    keep_derivatives=True,
+)
+
+
+def _fuse(
+    settings: Settings, closed: Any, args: Sequence[Any], *, before: Settings, after: Settings
+) -> list[Array]:
+    """`before` and `after` are for the original, either side of differentiating it."""
+    jaxpr, consts = compat.open_jaxpr(closed)
+    # Constants may be tracers, and a derivative rule can follow those only as arguments.
+    traced = {i: const for i, const in enumerate(consts) if isinstance(const, jax.core.Tracer)}
+    values = [*traced.values(), *args]
+    if not any(isinstance(value, jax.core.Tracer) for value in values):
+        return interpret(rules.FUSING, settings, closed, args)
+    positions = list(traced)
+    fixed = [None if i in traced else const for i, const in enumerate(consts)]
+
+    def close(values: Sequence[Array]) -> tuple[compat.Closed, Sequence[Array]]:
+        given = dict(zip(positions, values, strict=False))
+        filled = [given.get(i, const) for i, const in enumerate(fixed)]
+        return compat.Closed(jaxpr, filled), values[len(positions) :]
+
+    def fused(*values: Array) -> list[Array]:
+        return interpret(rules.FUSING, settings, *close(values))
+
+    def original(*values: Array) -> list[Array]:
+        closed, args = close(values)
+        if before.recipe is None:
+            return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args)
+        return interpret(_FOLDING, before, closed, args)
+
+    derivative = _Derivative(fused, original, after)
+    return _with_jvp(fused, derivative.jvp)(*values)
+
+
+def _with_jvp(function: Function, rule: Callable[..., Any]) -> Function:
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
+
+
+def _of_some_arguments(function: Function, args: Sequence[Any], chosen: Sequence[int]) -> Function:
     def partial(*values: Array) -> list[Array]:
-        given = dict(zip(moving, values, strict=True))
+        given = dict(zip(chosen, values, strict=True))
         return function(*(given.get(i, arg) for i, arg in enumerate(args)))
 
     return partial
 
 
-def _with_jvp(folding: Settings, fused: Function, original: Function) -> Function:
-    def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
+@dataclass(frozen=True)
+class _Derivative:
+    fused: Function
+    original: Function
+    settings: Settings
+
+    def jvp(
+        self, primals: Sequence[Array], tangents: Sequence[Any], *, under_vjp: bool = False
+    ) -> tuple[list[Array], list[Any]]:
+        perturbed = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
+        given = [tangents[i] for i in perturbed]
 
         def both(primals: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-            # Unlike jvp, linearize keeps the tangents in loops of their own.
-            partial = _holding_still(original, primals, moving)
-            outputs, linear = jax.linearize(partial, *(primals[i] for i in moving))
-            return [*outputs, *linear(*tangents)]
+            function = _of_some_arguments(self.original, primals, perturbed)
+            outputs, derivatives = jax.jvp(function, [primals[i] for i in perturbed], tangents)
+            return [*outputs, *derivatives]
 
-        given = [tangents[i] for i in moving]
-        results = interpret(
-            folding, jax.make_jaxpr(both)(primals, given), [*primals, *given], len(given)
-        )
+        closed = jax.make_jaxpr(both)(primals, given)
+        if not under_vjp and any(map(compat.is_custom_vjp_tangent, all_equations(closed))):
+            return self._reverse_only(primals, perturbed, given)
+        results = interpret(_FOLDING, self.settings, closed, [*primals, *given], len(given))
         return results[: len(results) // 2], results[len(results) // 2 :]
 
-    function = jax.custom_jvp(fused)
-    function.defjvp(rule, symbolic_zeros=True)
-    return function
+    def _reverse_only(
+        self, primals: Sequence[Array], perturbed: Sequence[int], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Any]]:
+        """For a `custom_vjp` on the differentiated path. The dots of its rule appear only later."""
+        function = _with_jvp(self.fused, functools.partial(self.jvp, under_vjp=True))
+        function = _of_some_arguments(function, primals, perturbed)
+        outputs, pull_back = jax.vjp(function, *(primals[i] for i in perturbed))
+        residuals, tree = jax.tree.flatten(pull_back)
+        avals = [jax.typeof(each).to_tangent_aval() for each in outputs]
 
+        def with_float0(floats: Sequence[Array]) -> list[Any]:
+            """An entry for each output, from one for each floating output."""
+            rest = iter(floats)
+            return [
+                np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else next(rest)
+                for aval in avals
+            ]
 
-def _with_vjp(backwards: Settings, fused: Function, differentiable: Function) -> Function:
-    """For functions with a custom_vjp inside, whose linearization cannot be batched."""
+        def backward(residuals: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+            pull_back = jax.tree.unflatten(tree, residuals)
+            closed = jax.make_jaxpr(lambda: pull_back(with_float0(cotangents)))()
+            return run_rewritten(self.settings, closed, [])
 
-    def forward(*args: Any) -> tuple[list[Array], Any]:
-        moving = [i for i, arg in enumerate(args) if arg.perturbed]
-        values = [arg.value for arg in args]
-        outputs, pull_back = jax.vjp(
-            _holding_still(differentiable, values, moving), *(values[i] for i in moving)
-        )
-        return outputs, (pull_back, [() if arg.perturbed else None for arg in args])
-
-    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        pull_back, marks = residuals
-        given = [
-            _zeros(each.aval) if isinstance(each, SymbolicZero) else each for each in cotangents
-        ]
-        # The dots of custom backward rules appear only now.
-        jaxpr = jax.make_jaxpr(lambda: pull_back(given))()
-        results = iter(run_rewritten(backwards, jaxpr, []))
-        return tuple(None if mark is None else next(results) for mark in marks)
-
-    function = jax.custom_vjp(fused)
-    function.defvjp(forward, backward, symbolic_zeros=True)
-    return function
-
-
-def _zeros(aval: Any) -> Any:
-    if aval.dtype == jax.dtypes.float0:
-        return np.zeros(aval.shape, aval.dtype)
-    return jnp.zeros_like(compat.struct_of(aval))
-
-
-def _only_casting(settings: Settings) -> Settings:
-    return Settings(recipe=settings.recipe, where=settings.where, fuse=False, scope=settings.scope)
-
-
-def settled(settings: Settings, closed: Any) -> Settings:
-    """A ref cannot be used behind a derivative rule, so a function with one only folds."""
-    return settings.replace(fuse=not uses_refs(all_equations(closed)))
-
-
-def run_rewritten(settings: Settings, closed: Any, args: Sequence[Any]) -> list[Array]:
-    """Any recipe goes in before differentiating, so that it shapes the backward products."""
-    settings = settled(settings, closed)
-    if not settings.fuse:
-        return interpret(settings, closed, args)
-    return _run(settings, closed, args, _only_casting(settings), Settings(fuse=False))
-
-
-def run_custom_rule(settings: Settings, closed: Any, args: Sequence[Any]) -> list[Array]:
-    """For one call with a custom derivative, whose rule's dots appear only once it is applied."""
-    return _run(settings.replace(fuse=True), closed, args, Settings(), _only_casting(settings))
-
-
-def _run(
-    settings: Settings, closed: Any, args: Sequence[Any], before: Settings, after: Settings
-) -> list[Array]:
-    """`before` and `after` are for the original, either side of differentiating it."""
-    jaxpr, consts = compat.open_jaxpr(closed)
-    # Constants may be tracers, and a derivative rule can follow those only as arguments.
-    traced = [i for i, const in enumerate(consts) if isinstance(const, jax.core.Tracer)]
-    values = [*(consts[i] for i in traced), *args]
-    if not any(isinstance(value, jax.core.Tracer) for value in values):
-        return interpret(settings, closed, args)
-    fixed = [None if i in set(traced) else const for i, const in enumerate(consts)]
-
-    def with_constants(run: Callable[..., list[Array]], *values: Array) -> list[Array]:
-        given = dict(zip(traced, values, strict=False))
-        return run([given.get(i, const) for i, const in enumerate(fixed)], values[len(traced) :])
-
-    def evaluate(consts: Sequence[Any], args: Sequence[Any]) -> list[Array]:
-        if before.recipe is None:
-            return jax.core.eval_jaxpr(jaxpr, consts, *args)
-        return interpret(before, compat.Closed(jaxpr, consts), args)
-
-    fused = functools.partial(
-        with_constants, lambda c, a: interpret(settings, compat.Closed(jaxpr, c), a)
-    )
-    function = _with_jvp(after, fused, functools.partial(with_constants, evaluate))
-    if any(eqn.primitive.name == "custom_vjp_call" for eqn in all_equations(closed)):
-        function = _with_vjp(after, fused, function)
-    return function(*values)
+        floats = [aval for aval in avals if aval.dtype != jax.dtypes.float0]
+        return outputs, with_float0(pullback.tangents_of(backward, residuals, tangents, floats))

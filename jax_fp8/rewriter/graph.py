@@ -1,84 +1,67 @@
-"""A jaxpr as a flat list of nodes, with calls inlined and dead code dropped."""
+"""A jaxpr as a flat list of nodes, with calls inlined and dead code dropped.
+
+A graph does not change once it is built. What a walk learns of its variables is kept elsewhere.
+"""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
-from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from jax_fp8 import compat
-from jax_fp8.operand import Operand
-
-if TYPE_CHECKING:
-    from jax_fp8.rewriter.product import Product
-
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+from jax_fp8.blocks import Shape
+from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES
 
 
-@dataclass(eq=False)
-class Slot:
-    """A variable. It is computed when `value` is set; until then one of the next three holds it."""
+class Var:
+    __slots__ = ("aval", "dtype", "shape", "uses")
 
-    aval: Any
-    value: Array | None = None
-    operand: Operand | None = None
-    product: "Product | None" = None
-    producer: "Node | None" = None
-
-    uses: int = 0  # By nodes that have not been visited yet, and as an output.
-    depth: int = 0  # How many uncomputed producers lie behind it.
-    emitted: bool = False  # It was computed, but its producer is forgotten.
-    from_fp8: bool = False  # It is FP8, or comes from FP8 by steps that may fold into a product.
-    looked_up: bool = False  # One of those steps was a gather.
-    lost_at: "Node | None" = None  # It comes from FP8, but through this step, which cannot fold.
-    tangent: bool = False  # It must stay linear, so that it can be transposed.
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return getattr(self.aval, "shape", ())
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self.aval, "dtype", None)
-
-    @property
-    def defers_sums(self) -> bool:
-        return compat.defers_sums(getattr(self.aval, "sharding", None))
-
-    def made_by(self, *names: str) -> "Node | None":
-        return self.producer if self.producer and self.producer.name in names else None
+    def __init__(self, aval: Any) -> None:
+        self.aval = aval
+        self.shape: Shape = getattr(aval, "shape", ())
+        self.dtype: Any = getattr(aval, "dtype", None)
+        self.uses = 0  # By nodes, and as an output.
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Body:
+    """A jaxpr that a node runs: a loop's body or predicate, a branch, or a call's function."""
+
+    graph: "Graph"
+    # For each of its inputs, the position of the node's input that it stands for.
+    args: Sequence[int]
+    # Its inputs that are a loop's carry, and those that are one step's slice of a stack.
+    carried: range = range(0)
+    sliced: range = range(0)
+    # Whether its outputs are the node's, as a predicate's is not. A carry's come first.
+    gives_results: bool = True
+
+
+@dataclass(eq=False, slots=True)
 class Node:
     eqn: Any
-    inputs: list[Slot]
+    name: str
+    inputs: list[Var]
+    outputs: list[Var]
     name_stack: Any
-    outputs: list[Slot] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.eqn.primitive.name
+    bodies: Sequence[Body] = ()
 
     @property
     def params(self) -> dict[str, Any]:
         return self.eqn.params
 
     @property
-    def output(self) -> Slot:
+    def output(self) -> Var:
         return self.outputs[0]
 
     @property
-    def has_tangent(self) -> bool:
-        return any(slot.tangent for slot in self.inputs)
-
-    @property
     def defers_sums(self) -> bool:
-        return any(slot.defers_sums for slot in (*self.inputs, *self.outputs))
+        variables = (*self.inputs, *self.outputs)
+        return any(compat.defers_sums(getattr(var.aval, "sharding", None)) for var in variables)
 
     @property
     def source(self) -> str:
@@ -95,94 +78,99 @@ class Node:
             yield
 
 
-def is_plain_jit(params: dict[str, Any]) -> bool:
-    shardings = (*params["in_shardings"], *params["out_shardings"])
-    return not any(
-        isinstance(each, jax.sharding.Sharding) for each in shardings
-    ) and not has_layouts(params)
-
-
 def has_layouts(params: dict[str, Any]) -> bool:
     return any(each is not None for each in (*params["in_layouts"], *params["out_layouts"]))
 
 
-def all_equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        yield from inner_equations(eqn)
-
-
-def inner_equations(eqn: Any) -> Iterator[Any]:
-    for inner in jaxprs_in_params(eqn.params):
-        yield from all_equations(inner)
-
-
-def uses_refs(equations: Iterable[Any]) -> bool:
-    return any(isinstance(var.aval, jax.ref.AbstractRef) for eqn in equations for var in eqn.invars)
+def _is_plain_jit(params: dict[str, Any]) -> bool:
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    has_shardings = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+    return not has_shardings and not has_layouts(params)
 
 
 class Graph:
-    def __init__(self, jaxpr: Any, *, inline_custom_derivatives: bool) -> None:
-        self._inline_custom = inline_custom_derivatives
+    def __init__(self, jaxpr: Any, name_stack: Any = None, *, keeps_derivatives: bool) -> None:
+        """Unless it `keeps_derivatives`, calls with derivative rules of their own are inlined."""
+        self._keeps_derivatives = keeps_derivatives
         self.nodes: list[Node] = []
-        self.inputs = [Slot(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
-        self.constants: list[Slot] = []
-        self.outputs = self._add(jaxpr, self.inputs, source_info_util.current_name_stack())
+        self.inputs = [Var(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+        self.constants: dict[Var, Any] = {}
+        names = source_info_util.new_name_stack() if name_stack is None else name_stack
+        self.outputs = self._add(jaxpr, self.inputs, names)
         self._drop_dead_nodes()
 
-    def _constant(self, aval: Any, value: Any) -> Slot:
-        self.constants.append(Slot(aval, value))
-        return self.constants[-1]
+    def _constant(self, aval: Any, value: Any) -> Var:
+        var = Var(aval)
+        self.constants[var] = value
+        return var
 
-    def _body_to_inline(self, eqn: Any) -> Any:
-        name = eqn.primitive.name
-        if name == "jit":
-            return eqn.params["jaxpr"] if is_plain_jit(eqn.params) else None
-        if name == "closed_call" or (self._inline_custom and name in CUSTOM_DERIVATIVES):
-            return eqn.params["call_jaxpr"]
-        return None
-
-    def _add(self, closed: Any, args: Sequence[Slot], name_stack: Any) -> list[Slot]:
+    def _add(self, closed: Any, args: Sequence[Var], name_stack: Any) -> list[Var]:
         jaxpr, consts = compat.open_jaxpr(closed)
-        slots = {v: self._constant(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
-        slots.update(zip(jaxpr.invars, args, strict=True))
+        known = {v: self._constant(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
+        known.update(zip(jaxpr.invars, args, strict=True))
 
-        def read(var: Any) -> Slot:
-            return self._constant(var.aval, var.val) if isinstance(var, Literal) else slots[var]
+        def read(var: Any) -> Var:
+            return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
 
         for eqn in jaxpr.eqns:
-            node = Node(eqn, list(map(read, eqn.invars)), name_stack + eqn.source_info.name_stack)
-            if (body := self._body_to_inline(eqn)) is not None:
-                names = node.name_stack
-                if node.name == "jit":
+            name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
+            names = name_stack + eqn.source_info.name_stack
+            if (callee := self._callee_to_inline(eqn)) is not None:
+                if name == "jit":
                     names = names.extend(eqn.params["name"])
-                node.outputs = self._add(body, node.inputs, names)
+                outputs = self._add(callee, inputs, names)
             else:
-                node.outputs = [Slot(var.aval, producer=node) for var in eqn.outvars]
-                self.nodes.append(node)
-            slots.update(zip(eqn.outvars, node.outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
+                outputs = [Var(var.aval) for var in eqn.outvars]
+                self.nodes.append(Node(eqn, name, inputs, outputs, names, self._bodies(eqn)))
+            known.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _callee_to_inline(self, eqn: Any) -> Any:
+        name = eqn.primitive.name
+        if name == "jit":
+            return eqn.params["jaxpr"] if _is_plain_jit(eqn.params) else None
+        if name == "closed_call":
+            return eqn.params["call_jaxpr"]
+        if name in CUSTOM_DERIVATIVES and not self._keeps_derivatives:
+            return eqn.params.get("call_jaxpr") or compat.expansion(eqn)
+        return None
+
+    def _bodies(self, eqn: Any) -> list[Body]:
+        name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
+        if name == "scan":
+            constants, carries = compat.scan_counts(eqn)
+            end = constants + carries
+            graph = self._graph(params["jaxpr"])
+            return [Body(graph, range(count), range(constants, end), range(end, count))]
+        if name == "while":
+            return self._while_bodies(params, count)
+        if name == "cond":
+            return [Body(self._graph(branch), range(1, count)) for branch in params["branches"]]
+        if name in ("remat2", "jit", "shard_map"):
+            return [Body(self._graph(params["jaxpr"]), range(count))]
+        return []
+
+    def _while_bodies(self, params: dict[str, Any], count: int) -> list[Body]:
+        """The inputs are the predicate's constants, the body's constants, and the carry."""
+        first = params["cond_nconsts"]
+        last = first + params["body_nconsts"]
+        bodies = []
+        for part, constants in ("cond", range(first)), ("body", range(first, last)):
+            args = (*constants, *range(last, count))
+            graph, carried = self._graph(params[f"{part}_jaxpr"]), range(len(constants), len(args))
+            bodies.append(Body(graph, args, carried, gives_results=part == "body"))
+        return bodies
+
+    def _graph(self, jaxpr: Any) -> "Graph":
+        return Graph(jaxpr, keeps_derivatives=self._keeps_derivatives)
 
     def _drop_dead_nodes(self) -> None:
-        for slot in self.outputs:
-            slot.uses += 1
+        for var in self.outputs:
+            var.uses += 1
         live = []
         for node in reversed(self.nodes):
-            if node.eqn.effects or any(slot.uses for slot in node.outputs):
+            if node.eqn.effects or any(var.uses for var in node.outputs):
                 live.append(node)
-                for slot in node.inputs:
-                    slot.uses += 1
+                for var in node.inputs:
+                    var.uses += 1
         self.nodes = live[::-1]
-
-
-def scan_counts(node: Node) -> tuple[int, int]:
-    """A scan's numbers of constants and of carries. Its parameters differ between JAX releases."""
-    body = compat.open_jaxpr(node.params["jaxpr"])[0]
-
-    def unscanned(outer: Sequence[Slot], inner: Sequence[Any]) -> int:
-        return sum(
-            len(a.shape) == len(Slot(b.aval).shape) for a, b in zip(outer, inner, strict=True)
-        )
-
-    carries = unscanned(node.outputs, body.outvars)
-    return unscanned(node.inputs, body.invars) - carries, carries

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,12 +11,14 @@ from jax_fp8 import compat, ffi
 from jax_fp8.blocks import Blocks, Shape, inverse, other_axes, permuted
 from jax_fp8.epilogue import PRODUCT, Result
 from jax_fp8.formats import F32, is_wide
-from jax_fp8.operand import Operand
+from jax_fp8.movement import RESHAPES
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.rewriter import sources
-from jax_fp8.rewriter.graph import Node, Slot
+from jax_fp8.rewriter.graph import Node, Var
 from jax_fp8.rewriter.program import Program, can_translate, rounded, translate
+from jax_fp8.rewriter.reporting import Recorder
+from jax_fp8.rewriter.values import Step, Value
 
 _serial_numbers = itertools.count()
 
@@ -29,15 +31,23 @@ def _common_factors(a: Shape, b: Shape) -> list[int] | None:
     return [high // low for low, high in itertools.pairwise(cuts)]
 
 
-def _deal(factors: Sequence[int], shape: Shape) -> list[list[int]]:
+def _factors_by_axis(factors: Sequence[int], shape: Shape) -> list[list[int]]:
     """For each axis of `shape`, the positions of the consecutive factors that make it up."""
-    positions, hands = iter(range(len(factors))), []
+    positions, groups = iter(range(len(factors))), []
     for size in shape:
-        hand: list[int] = []
-        while math.prod(permuted(factors, hand)) != size:
-            hand.append(next(positions))
-        hands.append(hand)
-    return hands
+        group: list[int] = []
+        while math.prod(permuted(factors, group)) != size:
+            group.append(next(positions))
+        groups.append(group)
+    return groups
+
+
+def _split_side(side: Array, parts: Sequence[Shape]) -> Array:
+    """Axis i becomes axes of sizes `parts[i]`, or of size 1 if the side broadcasts along it."""
+    shape: list[int] = []
+    for size, part in zip(side.shape, parts, strict=True):
+        shape += (1,) * len(part) if size == 1 else part
+    return side.reshape(shape)
 
 
 class Product:
@@ -45,30 +55,27 @@ class Product:
     sees, the product's axes that make it up; sides are kept in the product's own axes."""
 
     def __init__(
-        self,
-        node: Node,
-        contraction: Contraction,
-        operands: Sequence[Operand],
-        group_sizes: Array | None,
-        on_emit: Callable[..., None],
+        self, node: Node, contraction: Contraction, args: GemmArgs, record: Recorder
     ) -> None:
-        self.node, self.on_emit, self.serial = node, on_emit, next(_serial_numbers)
-        self.contraction, self.operands, self.group_sizes = contraction, list(operands), group_sizes
-        self.program = Program()
-        self.values: dict[Slot, str] = {}
-        self.absmaxes: dict[Slot, str] = {}
-        self._restart(node.output)
+        self.node, self.record, self.serial = node, record, next(_serial_numbers)
+        self.contraction, self.operands = contraction, list(args.operands)
+        self.group_sizes = args.group_sizes
+        # Each value that the call can give, with its name in the program.
+        self.names: dict[Value, str] = {}
+        self.absmaxes: dict[Value, str] = {}
+        # Those that are the absolute value of another, so that their maximum is an absmax.
+        self.magnitudes: set[Var] = set()
 
-    def _restart(self, slot: Slot) -> None:
-        self.program, self.aval = Program(), slot.aval
+    def start(self, value: Value) -> None:
+        """Takes `value` as the bare product."""
+        self.program, self.aval = Program(), value.var.aval
         self.shape = self.contraction.result_shape(self.operands)
         self.view = [[axis] for axis in range(len(self.shape))]
-        self.values.clear()
-        self._hold(slot, rounded(self.program, PRODUCT, slot.dtype))
+        self._hold(value, rounded(self.program, PRODUCT, value.dtype))
 
-    def _hold(self, slot: Slot, value: str) -> None:
-        self.values[slot], slot.product = value, self
-        self.program.note_dtype(slot.dtype)
+    def _hold(self, value: Value, name: str) -> None:
+        self.names[value], value.pending = name, self
+        self.program.note_dtype(value.dtype)
 
     @property
     def _seen_shape(self) -> Shape:
@@ -79,66 +86,68 @@ class Product:
         seen = [axis for axes in self.view for axis in axes]
         return [*seen, *other_axes(len(self.shape), seen)]
 
-    def _still_needed(self, after: Node) -> list[Slot]:
-        return [s for s in (*self.values, *self.absmaxes) if s.uses > after.inputs.count(s)]
-
-    def absorb(self, node: Node) -> bool:
-        """Takes the node into the kernel call, if it can."""
-        if node.defers_sums or any(slot in self.absmaxes for slot in node.inputs):
+    def absorb(self, step: Step, output: Value) -> bool:
+        """Takes the step into the kernel call, if it can."""
+        if step.node.defers_sums or any(value in self.absmaxes for value in step.inputs):
             return False
-        needed = self._still_needed(node)
-        if len(needed) >= ffi.MAX_RESULTS:
+        self.names = {value: name for value, name in self.names.items() if value.uses}
+        held = (*self.names, *self.absmaxes)
+        needed_later = [value for value in held if value.uses > step.inputs.count(value)]
+        if len(needed_later) >= ffi.MAX_RESULTS:
             return False
-        if can_translate(node):
-            return self._absorb_step(node)
-        if node.name == "reduce_max":
-            return self._absorb_absmax(node)
-        if any(slot in self.values for slot in needed) or not self._can_rearrange(node):
+        if can_translate(step.node):
+            return self._absorb_elementwise(step, output)
+        if step.name == "reduce_max":
+            return self._absorb_absmax(step, output)
+        if any(value in self.names for value in needed_later) or not self._can_rearrange(step):
             return False
-        if node.name == "reduce_sum":
-            return not needed and self._absorb_sum(node)
-        if node.name == "transpose":
-            self._transpose(node.params["permutation"])
-        elif not self._reshape(node.output.shape):
+        if step.name == "reduce_sum":
+            return not needed_later and self._absorb_sum(step, output)
+        if step.name == "transpose":
+            self._transpose(step.params["permutation"])
+        elif not self._reshape(output.shape):
             return False
-        self._hold(node.output, self.values[node.inputs[0]])
+        self._follow(step, output, self.names[step.inputs[0]])
         return True
 
-    def _absorb_step(self, node: Node) -> bool:
-        out = node.output.aval
-        same_place = out.manual_axis_type == self.aval.manual_axis_type and (
-            compat.partitions(out) == compat.partitions(self.aval)
-            or not (compat.is_sharded(out) or compat.is_sharded(self.aval))
+    def _follow(self, step: Step, output: Value, name: str) -> None:
+        self._hold(output, name)
+        is_view = step.name == "convert_element_type" or step.name in RESHAPES
+        if step.name == "abs" or (is_view and step.inputs[0].var in self.magnitudes):
+            self.magnitudes.add(output.var)
+
+    def _absorb_elementwise(self, step: Step, output: Value) -> bool:
+        aval = output.var.aval
+        same_place = aval.manual_axis_type == self.aval.manual_axis_type and (
+            compat.partitions(aval) == compat.partitions(self.aval)
+            or not (compat.is_sharded(aval) or compat.is_sharded(self.aval))
         )
-        if out.shape != self._seen_shape or not same_place:
+        if output.shape != self._seen_shape or not same_place:
             return False
         program = self.program.copy()
-        with node.context():
-            inputs = [self.values.get(slot) or self._side(program, slot) for slot in node.inputs]
-        value = translate(program, node, inputs)
+        inputs = [self.names.get(each) or self._side(program, step, each) for each in step.inputs]
+        name = translate(program, step.node, inputs)
         if not program.fits():
             return False
         self.program = program
-        self._hold(node.output, value)
+        self._follow(step, output, name)
         return True
 
-    def _side(self, program: Program, slot: Slot) -> str:
-        if (constant := sources.constant_of(slot)) is not None:
+    def _side(self, program: Program, step: Step, value: Value) -> str:
+        if (constant := sources.constant_of(value)) is not None:
             return program.constant(constant)
         seen = self._seen_shape
-        operand = (
-            sources.try_operand_of(slot)
-            if slot.shape == seen and not slot.made_by("broadcast_in_dim")
-            else None
-        )
-        if operand is not None and (scales := operand.scales) is not None:
-            codes = program.side((slot, "codes"), self._in_own_axes(operand.codes()))
-            scale = program.side((slot, "scale"), self._in_own_axes(scales.broadcastable()))
-            return program.step("mul", codes, scale)
-        array = sources.spread(slot, seen).broadcastable()
-        if not sources.is_kernel_dtype(array.dtype):
-            array = array.astype(F32)
-        return program.side(slot, self._in_own_axes(array))
+        is_whole = value.shape == seen and not value.made_by("broadcast_in_dim")
+        with step.node.context():
+            operand = sources.try_operand_of(value) if is_whole else None
+            if operand is not None and (scales := operand.scales) is not None:
+                codes = program.side((value.var, "codes"), self._in_own_axes(operand.codes()))
+                scale = self._in_own_axes(scales.broadcastable())
+                return program.step("mul", codes, program.side((value.var, "scale"), scale))
+            array = sources.blocks_of(value, seen).broadcastable()
+            if not sources.is_kernel_dtype(array.dtype):
+                array = array.astype(F32)
+            return program.side(value.var, self._in_own_axes(array))
 
     def _in_own_axes(self, array: Array) -> Array:
         varying = {
@@ -148,33 +157,22 @@ class Product:
         split = array.reshape([self.shape[axis] if axis in varying else 1 for axis in order])
         return lax.transpose(split, inverse(order))
 
-    def _absorb_absmax(self, node: Node) -> bool:
-        (slot,) = node.inputs
-        magnitude = slot.made_by("abs")
-        while magnitude is None and (
-            cast := slot.made_by("convert_element_type", *sources.RESHAPES)
-        ):
-            slot = cast.inputs[0]
-            magnitude = slot.made_by("abs")
-        if (
-            magnitude is None
-            or slot not in self.values
-            or node.output.shape
-            or not is_wide(node.output.dtype)
-        ):
+    def _absorb_absmax(self, step: Step, output: Value) -> bool:
+        (value,) = step.inputs
+        if value.var not in self.magnitudes or output.shape or not is_wide(output.dtype):
             return False
-        self.absmaxes[node.output], node.output.product = self.values[node.inputs[0]], self
+        self.absmaxes[output], output.pending = self.names[value], self
         return True
 
-    def _can_rearrange(self, node: Node) -> bool:
-        keeps_size = node.name in sources.RESHAPES or (
-            node.name == "broadcast_in_dim"
-            and math.prod(node.output.shape) == math.prod(self.shape)
+    def _can_rearrange(self, step: Step) -> bool:
+        keeps_size = step.name in RESHAPES or (
+            step.name == "broadcast_in_dim"
+            and math.prod(step.output.shape) == math.prod(self.shape)
         )
-        if node.name == "reshape" and node.params["dimensions"] is not None:
+        if step.name == "reshape" and step.params["dimensions"] is not None:
             return False
         return (
-            (keeps_size or node.name in ("transpose", "reduce_sum"))
+            (keeps_size or step.name in ("transpose", "reduce_sum"))
             and 0 not in self.shape
             and not compat.is_symbolic(self.shape)
             and not self.contraction.grouped
@@ -204,35 +202,32 @@ class Product:
         factors = _common_factors(permuted(self.shape, order), shape)
         if factors is None or len(factors) + self.shape.count(1) > ffi.MAX_RANK:
             return False
-        hands = dict(zip(order, _deal(factors, permuted(self.shape, order)), strict=True))
-        parts = [permuted(factors, hands[axis]) or (1,) for axis in range(len(self.shape))]
+        old_groups = _factors_by_axis(factors, permuted(self.shape, order))
+        groups = dict(zip(order, old_groups, strict=True))
+        parts = [permuted(factors, groups[axis]) or (1,) for axis in range(len(self.shape))]
         starts = [0, *itertools.accumulate(map(len, parts))]
-        new_axis = {p: starts[axis] + i for axis, hand in hands.items() for i, p in enumerate(hand)}
-        self.contraction, self.operands = self.contraction.with_split_result(self.operands, parts)
-        self.program.sides = {
-            key: side.reshape(
-                [
-                    n if m != 1 else 1
-                    for m, part in zip(side.shape, parts, strict=True)
-                    for n in part
-                ]
-            )
-            for key, side in self.program.sides.items()
+        # The product's new axis for each factor.
+        axis_of = {
+            factor: starts[axis] + i
+            for axis, group in groups.items()
+            for i, factor in enumerate(group)
         }
+        self.contraction, self.operands = self.contraction.with_split_result(self.operands, parts)
+        self.program.sides = {k: _split_side(side, parts) for k, side in self.program.sides.items()}
         self.shape = tuple(n for part in parts for n in part)
-        self.view = [[new_axis[p] for p in hand] for hand in _deal(factors, shape)]
+        self.view = [[axis_of[f] for f in group] for group in _factors_by_axis(factors, shape)]
         return True
 
-    def _absorb_sum(self, node: Node) -> bool:
+    def _absorb_sum(self, step: Step, output: Value) -> bool:
         """A sum of scaled partial products over batch axes is one product with block scales."""
-        summed = sorted(axis for seen in node.params["axes"] for axis in self.view[seen])
-        factors = self.program.factors(self.values[node.inputs[0]])
+        summed = sorted(axis for seen in step.params["axes"] for axis in self.view[seen])
+        factors = self.program.factors(self.names[step.inputs[0]])
         batch = self.contraction.batch
         if (
             factors is None
             or not summed
             or summed[-1] >= len(batch[LHS])
-            or not is_wide(node.output.dtype)
+            or not is_wide(output.dtype)
         ):
             return False
         operands = list(self.operands)
@@ -247,7 +242,7 @@ class Product:
         kept = other_axes(len(batch[LHS]), summed)
         view = [
             [axis - sum(gone < axis for gone in summed) for axis in axes]
-            for axes in permuted(self.view, other_axes(len(self.view), node.params["axes"]))
+            for axes in permuted(self.view, other_axes(len(self.view), step.params["axes"]))
         ]
         self.operands = operands
         self.contraction = self.contraction.replace(
@@ -256,7 +251,7 @@ class Product:
             ),
             batch=tuple(permuted(batch[s], kept) for s in (LHS, RHS)),
         )
-        self._restart(node.output)
+        self.start(output)
         self.view = view
         return True
 
@@ -274,21 +269,17 @@ class Product:
 
     def emit(self) -> None:
         """Binds the kernel call, with a result for each value that still has uses."""
-        wanted = [slot for slot in (*self.values, *self.absmaxes) if slot.uses]
-        results = [
-            Result(self.absmaxes.get(s) or self.values[s], s.dtype, s in self.absmaxes)
-            for s in wanted
-        ]
+        names = {**self.names, **self.absmaxes}
+        wanted = [value for value in names if value.uses]
+        results = [Result(names[value], value.dtype, value in self.absmaxes) for value in wanted]
         op = Gemm(self.contraction, self.program.finish(results))
-        args = GemmArgs(*self.operands, self.group_sizes, tuple(self.program.sides.values()))
+        lhs, rhs = self.operands
+        args = GemmArgs(lhs, rhs, self.group_sizes, tuple(self.program.sides.values()))
         with self.node.context():
-            self.on_emit(op, args)
-            for slot, result in zip(wanted, op.bind(args), strict=True):
-                if slot not in self.absmaxes:
-                    result = lax.transpose(result, self._order).reshape(slot.shape)
-                slot.value = result
-        for slot in (*self.values, *self.absmaxes):
-            slot.product = None
-            if slot.value is not None:
-                # A later step must use this value, and not look back through the fused steps.
-                slot.producer, slot.emitted = None, True
+            self.record(op, args)
+            for value, result in zip(wanted, op.bind(args), strict=True):
+                if value not in self.absmaxes:
+                    result = lax.reshape(lax.transpose(result, self._order), value.shape)
+                value.array = result
+        for value in names:
+            value.pending = None

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,8 @@ class Program:
     has_left_bf16: bool = False
 
     def copy(self) -> "Program":
-        return replace(
-            self, steps=list(self.steps), constants=list(self.constants), sides=dict(self.sides)
-        )
+        lists = list(self.steps), list(self.constants), dict(self.sides)
+        return Program(*lists, self.bf16_values, self.has_left_bf16)
 
     def note_dtype(self, dtype: np.dtype) -> None:
         """Takes the dtype in which the newest value was written, from the product on."""

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_fp8.recipes import Recipe
+from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.report import DotReport
 
 # M * N * K. Below this, quantizing costs more than an FP8 product can save.
 AUTOCAST_THRESHOLD = 2**26
+
+ShapePair = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class RewriteError(Exception):
@@ -20,7 +23,7 @@ class RewriteError(Exception):
 class DotInfo:
     """What `autocast`'s `where` is told about a dot."""
 
-    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    shapes: ShapePair
     name: str
     source: str
 
@@ -32,9 +35,6 @@ class Settings:
     where: Callable[[DotInfo], bool] | None = None
     report: list[DotReport] | None = None
 
-    # Fusing gives kernel calls that have no derivatives. Without it, only operands fold into dots,
-    # and the function keeps every derivative.
-    fuse: bool = True
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False
     # The names of the loops and calls around the present jaxpr.
@@ -42,3 +42,12 @@ class Settings:
 
     def replace(self, **changes: Any) -> "Settings":
         return dataclasses.replace(self, **changes)
+
+    def only_casting(self) -> "Settings":
+        return Settings(recipe=self.recipe, where=self.where, scope=self.scope)
+
+    def full_name(self, node: Node) -> str:
+        return "/".join(filter(None, (self.scope, str(node.name_stack))))
+
+    def inside(self, node: Node) -> "Settings":
+        return self.replace(scope=self.full_name(node))

@@ -1,80 +1,102 @@
 """Looks back from a use to what a value is made of.
 
-Cheap steps are not computed when they are visited. A product asks for its inputs as FP8 operands
-or as small arrays, and only a use that needs the value itself replays the steps as written.
+A product asks for its inputs as FP8 operands or as small arrays. Only a use that needs the array
+itself runs the deferred steps as they were written. Each answer is remembered, failures too.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jax_fp8 import compat
-from jax_fp8.blocks import Blocks, inserted, permuted, replaced
+from jax_fp8 import compat, movement
+from jax_fp8.blocks import Blocks, Shape
 from jax_fp8.formats import BOOL, E8M0, F32, FLOATS, SCALES, is_fp8, is_one_of, is_wide
+from jax_fp8.moves import NeedsWidening
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.dot import DEFERRED_SUMS
 from jax_fp8.primitives.quantize import dequantize
-from jax_fp8.rewriter import movement
-from jax_fp8.rewriter.graph import Node, Slot
+from jax_fp8.rewriter import deferral, masking
+from jax_fp8.rewriter.values import Obstacle, Step, Value
 
-IDENTITIES = ("copy", "stop_gradient", "name")
-RESHAPES = ("reshape", "squeeze")
 _LOOKUPS = ("gather", "slice", "dynamic_slice")
+_KEEP_CONSTANTS = (
+    "broadcast_in_dim",
+    "convert_element_type",
+    "pvary",
+    "neg",
+    "copy",
+    "stop_gradient",
+    "name",
+)
 
 
-class DoesNotFold(Exception):
-    def __init__(self, node: Node | None, advice: str = "") -> None:
-        self.node, self.advice = node, advice
+class _Blocked(Exception):
+    """An input of the step that is being folded has an obstacle."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
 
 
-def compute(node: Node) -> None:
-    inputs = [value_of(slot) for slot in node.inputs]
-    with node.context():
-        for slot, value in zip(node.outputs, compat.bind_again(node.eqn, inputs), strict=True):
-            slot.value = value
+# A value as an array.
 
 
-def value_of(slot: Slot) -> Array:
-    if slot.value is None and slot.product is not None:
-        slot.product.emit()
-    node = slot.producer
+def compute(step: Step) -> list[Array]:
+    inputs = [array_of(value) for value in step.inputs]
+    with step.node.context():
+        return compat.bind_again(step.node.eqn, inputs)
+
+
+def array_of(value: Value) -> Array:
+    if value.pending is not None:
+        value.pending.emit()
+    if value.array is None:
+        value.array = _make_array(value)
+    return value.array
+
+
+def _make_array(value: Value) -> Array:
+    step = value.step
+    if step is None:
+        assert value.operand is not None
+        return dequantize(value.operand)
     # Widen the rows that are looked up, and not the whole table.
-    looks_up = slot.value is None and node and node.name in _LOOKUPS and _is_given(node.inputs[0])
-    if node and looks_up and (rows := try_operand_of(slot)) is not None:
-        with node.context():
-            slot.value = dequantize(rows)
-    if slot.value is None and _is_given(slot) and slot.operand is not None:
-        slot.value = dequantize(slot.operand)
-    if slot.value is None and node is not None:
-        compute(node)
-    assert slot.value is not None
-    return slot.value
+    table = step.inputs[0]
+    looks_up = step.name in _LOOKUPS and table.step is None and table.operand is not None
+    if looks_up and (rows := try_operand_of(value)) is not None:
+        with step.node.context():
+            return dequantize(rows)
+    (array,) = compute(step)
+    if not deferral.worth_remembering(step):
+        forget_step(value)
+    for each in step.inputs:
+        deferral.finish_use(each)
+    return array
 
 
-def _is_given(slot: Slot) -> bool:
-    """Whether the slot is defined as an operand, and not merely matched as one."""
-    return slot.operand is not None and (slot.producer is None or slot.producer.name not in FOLDS)
+def forget_step(value: Value) -> None:
+    """Frees the steps behind a value, after folding them if they do fold."""
+    try_operand_of(value)
+    value.step = None
 
 
-def constant_of(slot: Slot) -> float | None:
-    """The number that fills the slot, if it is known while tracing."""
-    if node := slot.made_by(
-        "broadcast_in_dim", "convert_element_type", "pvary", "neg", *IDENTITIES
-    ):
-        inner = constant_of(node.inputs[0])
-        if inner is None or not (
-            is_one_of(slot.dtype, FLOATS) or slot.dtype == node.inputs[0].dtype
-        ):
+# A value as a number, or as a small array.
+
+
+def constant_of(value: Value) -> float | None:
+    """The number that fills the value, if it is known while tracing."""
+    if step := value.made_by(*_KEEP_CONSTANTS):
+        inner = constant_of(step.inputs[0])
+        keeps_value = is_one_of(value.dtype, FLOATS) or value.dtype == step.inputs[0].dtype
+        if inner is None or not keeps_value:
             return None
         with np.errstate(over="ignore"):
-            return float(np.array(-inner if node.name == "neg" else inner).astype(slot.dtype))
-    if slot.producer is None and slot.shape == () and not isinstance(slot.value, jax.Array | None):
-        return None if np.iscomplexobj(slot.value) else float(slot.value)
+            return float(np.array(-inner if step.name == "neg" else inner).astype(value.dtype))
+    if value.step is None and value.shape == () and not isinstance(value.array, jax.Array | None):
+        return None if np.iscomplexobj(value.array) else float(value.array)
     return None
 
 
@@ -82,240 +104,172 @@ def is_kernel_dtype(dtype: Any) -> bool:
     return is_one_of(dtype, (*FLOATS, E8M0, BOOL))
 
 
-def blocks_of(slot: Slot, *, keep_rounding: bool = False) -> Blocks:
-    """The slot at its own size, seen through broadcasts, repeats, reshapes and casts."""
-    node = slot.producer
-    if node is not None and node.name in _THROUGH and not compat.is_sharded(slot.aval):
-        inner, params = node.inputs[0], node.params
-        if node.name == "convert_element_type":
-            blocks = blocks_of(inner, keep_rounding=keep_rounding)
-            exact = slot.dtype == F32 or inner.dtype == BOOL
-            if (
-                is_wide(slot.dtype)
-                and is_kernel_dtype(inner.dtype)
-                and (exact or not keep_rounding)
-            ):
-                return blocks
-            return blocks.map(lambda values: values.astype(inner.dtype).astype(slot.dtype))
-        if params.get("dimensions") is None or node.name == "squeeze":
-            return _THROUGH[node.name](blocks_of(inner, keep_rounding=keep_rounding), node)
-    if node is not None and node.name == "broadcast_in_dim":
-        values = value_of(node.inputs[0])
-        places = node.params["broadcast_dimensions"]
-        units = [axis for axis in range(len(slot.shape)) if axis not in places]
-        return Blocks.broadcast(lax.expand_dims(values, units), slot.shape)
-    return Blocks.broadcast(jnp.asarray(value_of(slot)), slot.shape)
+def _blocks_of(value: Value, keep_rounding: bool) -> Blocks:
+    step = value.step
+    if step is None:
+        return Blocks.broadcast(jnp.asarray(array_of(value)), value.shape)
+    inner, is_sharded = step.inputs[0], compat.is_sharded(value.var.aval)
+    if step.name == "convert_element_type" and not is_sharded:
+        blocks = _blocks_of(inner, keep_rounding)
+        is_exact = value.dtype == F32 or inner.dtype == BOOL
+        can_skip = is_wide(value.dtype) and is_kernel_dtype(inner.dtype)
+        if can_skip and (is_exact or not keep_rounding):
+            return blocks
+        return blocks.map(lambda values: values.astype(inner.dtype).astype(value.dtype))
+    route = movement.rearrangements(step.node.eqn)
+    if route is not None and not is_sharded:
+        return movement.move_blocks(route, _blocks_of(inner, keep_rounding))
+    if route is not None and step.name == "broadcast_in_dim":
+        whole = Blocks.broadcast(jnp.asarray(array_of(inner)), inner.shape)
+        return movement.move_blocks(route, whole)
+    return Blocks.broadcast(jnp.asarray(array_of(value)), value.shape)
 
 
-def _broadcast_blocks(blocks: Blocks, node: Node) -> Blocks:
-    shape = node.output.shape
-    units = movement.with_unit_axes(blocks.shape, len(shape), node.params["broadcast_dimensions"])
-    return movement.broadcast_blocks(blocks.reshape(units), shape)
+def blocks_of(value: Value, shape: Shape, *, keep_rounding: bool = False) -> Blocks:
+    """An input of an elementwise step of `shape`, at its own size.
+
+    It is seen through broadcasts, repeats, reshapes and casts.
+    """
+    blocks = _blocks_of(value, keep_rounding)
+    return blocks.broadcast_to(shape) if value.shape else Blocks.broadcast(blocks.values, shape)
 
 
-_THROUGH: dict[str, Callable[[Blocks, Node], Blocks]] = {
-    "convert_element_type": lambda blocks, node: blocks,
-    "copy": lambda blocks, node: blocks,
-    "broadcast_in_dim": _broadcast_blocks,
-    "transpose": lambda blocks, node: blocks.transpose(node.params["permutation"]),
-    "slice": lambda blocks, node: movement.slice_blocks(blocks, node.params),
-    **dict.fromkeys(RESHAPES, lambda blocks, node: blocks.reshape(node.output.shape)),
-}
+# A value as an operand.
 
 
-def spread(slot: Slot, shape: tuple[int, ...], *, keep_rounding: bool = False) -> Blocks:
-    """`blocks_of` for the input of an elementwise step, which may broadcast to `shape`."""
-    blocks = blocks_of(slot, keep_rounding=keep_rounding)
-    if not slot.shape:
-        return Blocks.broadcast(blocks.values, shape)
-    return movement.broadcast_blocks(blocks, shape)
+def operand_of(value: Value) -> Operand | Obstacle:
+    """The value as FP8 data and a scale, or else the step that is in the way."""
+    if value.operand is None and value.obstacle is None:
+        found = _fold(value)
+        if isinstance(found, Operand):
+            value.operand = found
+        else:
+            value.obstacle = found
+    if value.operand is not None:
+        return value.operand
+    if is_fp8(value.dtype) and not value.provenance.is_tangent:
+        return Operand.of(jnp.asarray(array_of(value)))
+    assert value.obstacle is not None
+    return value.obstacle
 
 
-def operand_of(slot: Slot) -> Operand:
-    """The slot as FP8 data and a scale. Raises DoesNotFold, naming the step in the way."""
-    if slot.operand is not None:
-        return slot.operand
-    node = slot.producer
+def try_operand_of(value: Value) -> Operand | None:
+    found = operand_of(value) if value.provenance.from_fp8 else None
+    return found if isinstance(found, Operand) else None
+
+
+def operand_or_array(value: Value) -> Operand | Array:
+    operand = try_operand_of(value) if is_wide(value.dtype) else None
+    return array_of(value) if operand is None else operand
+
+
+def wide_operand_of(value: Value) -> Operand:
+    """A wide value as it lies: seen through transposes, and through casts that lose nothing."""
+    if step := value.made_by("transpose"):
+        return wide_operand_of(step.inputs[0]).transpose(step.params["permutation"])
+    step = value.made_by("convert_element_type")
+    if step and value.dtype == F32 and is_wide(step.inputs[0].dtype) and not step.has_tangent:
+        return wide_operand_of(step.inputs[0]).replace(dtype=F32)
+    return Operand.of(jnp.asarray(array_of(value)))
+
+
+def _fold(value: Value) -> Operand | Obstacle:
+    step = value.step
+    if step is None or step.name not in FOLDS or value.provenance.is_tangent:
+        return Obstacle(value.provenance.lost_at)
+    if not any(each.provenance.from_fp8 for each in step.inputs):
+        return Obstacle(value.provenance.lost_at)
+    folded = fold_step(step)
+    return folded if isinstance(folded, Obstacle) else folded[0]
+
+
+def fold_step(step: Step) -> list[Operand] | Obstacle:
+    """The step's outputs, as operands."""
+    if step.node.defers_sums:
+        return Obstacle(step.node, DEFERRED_SUMS)
     try:
-        if node is None or node.name not in FOLDS or slot.tangent:
-            raise DoesNotFold(slot.lost_at)
-        if not any(each.from_fp8 for each in node.inputs):
-            raise DoesNotFold(slot.lost_at)
-        if node.defers_sums:
-            raise DoesNotFold(node, DEFERRED_SUMS)
-        with node.context():
-            # A step's result may be split in a way that only its scale or its mask was.
-            slot.operand = FOLDS[node.name](node).placed(compat.partitions(slot.aval))
-    except DoesNotFold:
-        if not is_fp8(slot.dtype) or slot.tangent:
-            raise
-        return Operand.of(jnp.asarray(value_of(slot)))
-    return slot.operand
+        with step.node.context():
+            return FOLDS[step.name](step)
+    except NeedsWidening as error:
+        return Obstacle(step.node, str(error))
+    except _Blocked as error:
+        return error.obstacle
 
 
-def try_operand_of(slot: Slot) -> Operand | None:
-    try:
-        return operand_of(slot) if slot.from_fp8 else None
-    except DoesNotFold:
-        return None
+def _folded(value: Value) -> Operand:
+    found = operand_of(value)
+    if isinstance(found, Obstacle):
+        raise _Blocked(found)
+    return found
 
 
-def wide_operand_of(slot: Slot) -> Operand:
-    """A wide slot as it lies: seen through transposes, and through casts that lose nothing."""
-    if node := slot.made_by("transpose"):
-        return wide_operand_of(node.inputs[0]).transpose(node.params["permutation"])
-    node = slot.made_by("convert_element_type")
-    if node and slot.dtype == F32 and is_wide(node.inputs[0].dtype) and not slot.tangent:
-        return wide_operand_of(node.inputs[0]).replace(dtype=F32)
-    return Operand.of(jnp.asarray(value_of(slot)))
+def _of_one_format(values: Sequence[Value], advice: str) -> list[Operand]:
+    parts = [part for part in map(try_operand_of, values) if part is not None]
+    if len(parts) != len(values) or len({part.data.dtype for part in parts}) != 1:
+        raise NeedsWidening(advice)
+    return parts
 
 
-def _first(node: Node) -> Operand:
-    return operand_of(node.inputs[0])
+def _move(step: Step) -> list[Operand]:
+    count = movement.data_count(step.node.eqn)
+    if count == 1:
+        data = [_folded(step.inputs[0])]
+    else:
+        data = _of_one_format(step.inputs, "join only arrays of one FP8 format")
+    indices = [array_of(value) for value in step.inputs[count:]]
+    return movement.move_operands(step.node.eqn, data, indices)
 
 
-def _convert(node: Node) -> Operand:
-    if not is_wide(node.output.dtype):
-        raise DoesNotFold(node, "keep the value in bf16, f16 or f32")
-    return _first(node).replace(dtype=node.output.dtype)
-
-
-def _scale(node: Node) -> Operand:
-    shape = node.output.shape
-    for data, factor in (node.inputs, node.inputs[::-1])[: 1 + (node.name == "mul")]:
-        if (
-            data.from_fp8
-            and data.shape == shape
-            and is_wide(data.dtype)
-            and data.dtype == node.output.dtype
-        ):
-            scales = spread(factor, shape)
+def _scale(step: Step) -> Operand:
+    output, (first, second) = step.output, step.inputs
+    roles = [(first, second), (second, first)] if step.name == "mul" else [(first, second)]
+    for data, factor in roles:
+        fills_output = data.shape == output.shape and data.dtype == output.dtype
+        if data.provenance.from_fp8 and is_wide(data.dtype) and fills_output:
+            operand, scales = _folded(data), blocks_of(factor, output.shape)
             if not is_one_of(scales.values.dtype, SCALES):
                 scales = scales.map(lambda values: values.astype(F32))
-            return operand_of(data).scaled_by(scales, divide=node.name == "div")
-    raise DoesNotFold(
-        node, "cast the FP8 array to a wide dtype, and multiply or divide it by a scale"
-    )
+            return operand.scaled_by(scales, divide=step.name == "div")
+    raise NeedsWidening("cast the FP8 array to a wide dtype, and multiply or divide it by a scale")
 
 
-def _negate(node: Node) -> Operand:
-    if not is_wide(node.output.dtype):
-        raise DoesNotFold(node)
-    return _first(node).scaled_by(Blocks.broadcast(jnp.float32(-1), node.output.shape))
+def _negate(step: Step) -> Operand:
+    if not is_wide(step.output.dtype):
+        raise NeedsWidening("")
+    return _folded(step.inputs[0]).scaled_by(Blocks.broadcast(jnp.float32(-1), step.output.shape))
 
 
-def _reshape(node: Node) -> Operand:
-    x = _first(node)
-    if node.name == "reshape" and node.params["dimensions"] is not None:
-        x = x.transpose(node.params["dimensions"])
-    return x.reshape(node.output.shape)
+def _pad(step: Step) -> Operand:
+    data, fill = step.inputs
+    if constant_of(fill) != 0:
+        raise NeedsWidening("only padding with zeros folds")
+    return masking.pad_with_zeros(_folded(data), step.params["padding_config"])
 
 
-def _pad(node: Node) -> Operand:
-    if constant_of(node.inputs[1]) != 0:
-        raise DoesNotFold(node, "only padding with zeros folds")
-    return movement.pad_with_zeros(_first(node), node.params["padding_config"])
-
-
-def _operands_of_one_format(node: Node, slots: Sequence[Slot], advice: str) -> list[Operand]:
-    parts = [part for part in map(try_operand_of, slots) if part]
-    if len(parts) != len(slots) or len({part.data.dtype for part in parts}) != 1:
-        raise DoesNotFold(node, advice)
-    return parts
-
-
-def _select(node: Node) -> Operand:
-    which, *cases = node.inputs
+def _select(step: Step) -> Operand:
+    which, *cases = step.inputs
     advice = "select only between FP8 values of one format, or between one and zero"
     if which.dtype != BOOL or len(cases) != 2:
-        raise DoesNotFold(node, advice)
-    mask, zeros = spread(which, node.output.shape), [constant_of(case) == 0 for case in cases]
-    if any(zeros):
-        keep = mask.broadcastable()
-        return movement.zero_where(operand_of(cases[zeros[0]]), keep if zeros[0] else ~keep)
-    return movement.select(mask, *_operands_of_one_format(node, cases, advice))
+        raise NeedsWidening(advice)
+    (if_false, if_true), mask = cases, blocks_of(which, step.output.shape)
+    if constant_of(if_false) == 0:
+        return masking.zero_where(_folded(if_true), keep=mask.broadcastable())
+    if constant_of(if_true) == 0:
+        return masking.zero_where(_folded(if_false), keep=~mask.broadcastable())
+    return masking.select(mask, *_of_one_format(cases, advice))
 
 
-def _concatenate(node: Node) -> Operand:
-    parts = _operands_of_one_format(node, node.inputs, "join only arrays of one FP8 format")
-    if node.name == "concatenate":
-        return movement.concatenate(parts, node.params["dimension"])
-    axis = node.params["axis"]
-    return movement.concatenate([x.reshape(inserted(x.shape, axis, 1)) for x in parts], axis)
+def _computing(fold: Callable[[Step], Operand]) -> Callable[[Step], list[Operand]]:
+    """The result of such a step may be sharded in a way that only its scale or its mask was."""
+    return lambda step: [fold(step).placed(compat.partitions(step.output.aval))]
 
 
-def _gather(node: Node) -> Operand:
-    fill = node.params["fill_value"]
-    if not (fill is None or fill == 0 or math.isnan(fill)):
-        raise DoesNotFold(node, "only a fill value of zero or NaN folds")
-    return movement.gather(_first(node), value_of(node.inputs[1]), node.params)
-
-
-def _constrain(node: Node) -> Operand:
-    x, sharding = _first(node).taken(), node.params["sharding"]
-    if not isinstance(sharding, jax.sharding.NamedSharding):
-        raise DoesNotFold(node, "constrain with a NamedSharding or a PartitionSpec")
-    spec = permuted((*sharding.spec, *(None,) * x.ndim), x.order)
-    placed = sharding.update(spec=jax.P(*spec))
-    return x.replace(data=lax.with_sharding_constraint(x.data, placed))
-
-
-def _reshard(node: Node) -> Operand:
-    """`operand_of` moves the data. This is for `auto_axes`, which changes the mesh itself."""
-    x, sharding = _first(node), node.params["dst_sharding"]
-    if sharding.mesh == node.inputs[0].aval.sharding.mesh:
-        return x
-
-    def on_mesh(leaf: Array, spec: Sequence[Any]) -> Array:
-        params = {**node.params, "dst_sharding": sharding.update(spec=jax.P(*spec))}
-        return node.eqn.primitive.bind(leaf, **params)
-
-    x = x.taken()
-    return x.replace(
-        data=on_mesh(x.data, permuted(compat.partitions(node.output.aval), x.order)),
-        scale=None if x.scale is None else on_mesh(x.scale, (None,) * x.ndim),
-    )
-
-
-FOLDS: dict[str, Callable[[Node], Operand]] = {
-    "convert_element_type": _convert,
-    "mul": _scale,
-    "div": _scale,
-    "neg": _negate,
-    "copy": _first,
-    "name": _first,
-    "reshard": _reshard,
-    "stop_gradient": lambda node: lax.stop_gradient(_first(node)),
-    "pvary": lambda node: _first(node).varied(node.params["axes"]),
-    "sharding_constraint": _constrain,
-    "transpose": lambda node: _first(node).transpose(node.params["permutation"]),
-    **dict.fromkeys(RESHAPES, _reshape),
-    "broadcast_in_dim": lambda node: movement.broadcast(
-        _first(node), node.output.shape, node.params["broadcast_dimensions"]
-    ),
-    "slice": lambda node: movement.static_slice(_first(node), node.params, node.output.shape),
-    "dynamic_slice": lambda node: movement.dynamic_slice(
-        _first(node), [value_of(slot) for slot in node.inputs[1:]], node.output.shape
-    ),
-    "rev": lambda node: movement.reverse(_first(node), node.params["dimensions"]),
-    "pad": _pad,
-    "select_n": _select,
-    "concatenate": _concatenate,
-    "stack": _concatenate,
-    "gather": _gather,
+# A row for each of `provenance.FOLDING_STEPS`.
+FOLDS: dict[str, Callable[[Step], list[Operand]]] = {
+    **dict.fromkeys(movement.MOVEMENTS, _move),
+    "mul": _computing(_scale),
+    "div": _computing(_scale),
+    "neg": _computing(_negate),
+    "pad": _computing(_pad),
+    "select_n": _computing(_select),
 }
-
-
-def split_operands(node: Node) -> list[Operand] | None:
-    """The parts of a `split` or an `unstack` of an FP8 value."""
-    x = try_operand_of(node.inputs[0])
-    if x is None:
-        return None
-    axis, starts, parts = node.params["axis"], [0] * x.ndim, []
-    for slot in node.outputs:
-        sizes = slot.shape if node.name == "split" else replaced(x.shape, axis, 1)
-        limits = [start + size for start, size in zip(starts, sizes, strict=True)]
-        bounds = {"start_indices": tuple(starts), "limit_indices": limits, "strides": None}
-        parts.append(movement.static_slice(x, bounds, sizes).reshape(slot.shape))
-        starts[axis] = limits[axis]
-    return parts

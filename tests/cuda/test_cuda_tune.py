@@ -14,7 +14,7 @@ import jax_fp8 as fp8
 from jax_fp8 import cuda, verdict
 from jax_fp8.__main__ import main
 from jax_fp8._native import cuda as backend
-from jax_fp8.rewriter import dots
+from jax_fp8.rewriter import reporting
 from jax_fp8.tuning import advice
 from jax_fp8.tuning.command import tune
 from jax_fp8.tuning.trials import BLOCKS, ROWS, TILES, TRIALS, Product, Quantization, Reduction
@@ -212,7 +212,7 @@ def test_the_old_table_of_families_follows_the_verdict_and_warns(gpu):
 
 
 def test_explain_says_what_tune_could_gain_or_what_it_found(gpu, monkeypatch):
-    monkeypatch.setattr(dots, "_platform", lambda: "cuda")
+    monkeypatch.setattr(reporting, "_platform", lambda: "cuda")
 
     def reason(n=4096):
         def layer(x, codes, scale):

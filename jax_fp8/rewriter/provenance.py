@@ -1,0 +1,153 @@
+"""Where each variable of a graph comes from. This pass traces nothing, and precedes the walk."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jax_fp8.formats import is_fp8
+from jax_fp8.movement import MOVEMENTS, RESHAPES
+from jax_fp8.rewriter.equations import ALL_DOTS
+from jax_fp8.rewriter.graph import Body, Graph, Node, Var
+from jax_fp8.rewriter.program import can_translate
+
+# Steps that may fold into a product's operand.
+FOLDING_STEPS = frozenset((*MOVEMENTS, "mul", "div", "neg", "pad", "select_n"))
+# What comes out of these is no longer the FP8 array that went in.
+_CONSUMERS = frozenset(
+    (*ALL_DOTS, "conv_general_dilated", "argmax", "argmin", "fp8_reduce", "fp8_quantize", "gather")
+)
+_VIEWS = frozenset(("convert_element_type", "transpose", "slice", *RESHAPES))
+
+
+class Provenance(NamedTuple):
+    # It is FP8, or comes from FP8 by steps that may fold into a product.
+    from_fp8: bool = False
+    # That FP8 is an activation, which nobody minds widening: a table's rows, or a product.
+    is_activation: bool = False
+    # It comes from FP8, but through this step, which cannot fold.
+    lost_at: Node | None = None
+    # It comes from an FP8 product by steps that an epilogue can take.
+    from_product: bool = False
+    # It is an input of its jaxpr, at most cast, sliced or rearranged.
+    is_input: bool = False
+    # It must stay linear, so that it can be transposed.
+    is_tangent: bool = False
+
+    @property
+    def is_fp8_weight(self) -> bool:
+        return self.from_fp8 and not self.is_activation
+
+
+Provenances = dict[Var, Provenance]
+
+_WIDE_INPUT = Provenance(is_input=True)
+_FP8_INPUT = Provenance(from_fp8=True, is_input=True)
+
+
+def find_provenances(graph: Graph, tangents: int) -> Provenances:
+    """Of every variable, those of bodies too. The last `tangents` inputs are tangents."""
+    first_tangent = len(graph.inputs) - tangents
+    inputs = [
+        _of_input(var)._replace(is_tangent=True) if i >= first_tangent else _of_input(var)
+        for i, var in enumerate(graph.inputs)
+    ]
+    found: Provenances = {}
+    _follow(graph, inputs, found)
+    return found
+
+
+def _of_input(var: Var) -> Provenance:
+    return _FP8_INPUT if is_fp8(var.dtype) else _WIDE_INPUT
+
+
+def _follow(graph: Graph, inputs: Sequence[Provenance], found: Provenances) -> list[Provenance]:
+    found.update(zip(graph.inputs, inputs, strict=True))
+    found.update((var, _of_input(var)) for var in graph.constants)
+    for node in graph.nodes:
+        given = [found[var] for var in node.inputs]
+        if node.bodies:
+            found.update(zip(node.outputs, _through_bodies(node, given, found), strict=True))
+        else:
+            found.update((var, _through_step(node, given, var)) for var in node.outputs)
+    return [found[var] for var in graph.outputs]
+
+
+def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance:
+    fed = [each for each in inputs if each.from_fp8]
+    folds = node.name in FOLDING_STEPS
+    from_fp8 = is_fp8(output.dtype) or node.name == "fp8_dequantize" or (folds and bool(fed))
+    from_product = _continues_product(node, inputs, output)
+    only_activations = bool(fed) and all(each.is_activation for each in fed)
+
+    lost_at = next((each.lost_at for each in inputs if each.lost_at), None)
+    if lost_at is None and fed and not (folds or only_activations):
+        lost_at = node
+    if lost_at is not None and (from_product or not _carries_values(node, output)):
+        lost_at = None
+
+    return Provenance(
+        from_fp8=from_fp8,
+        is_activation=node.name == "gather" or only_activations or from_product,
+        lost_at=lost_at,
+        from_product=from_product,
+        is_input=node.name in _VIEWS and inputs[0].is_input,
+        is_tangent=any(each.is_tangent for each in inputs),
+    )
+
+
+def _continues_product(node: Node, inputs: Sequence[Provenance], output: Var) -> bool:
+    if node.name in ALL_DOTS:
+        return node.name == "fp8_dot" or any(each.from_fp8 for each in inputs)
+    if node.name == "transpose" or node.name in RESHAPES:
+        return inputs[0].from_product
+    pairs = zip(inputs, node.inputs, strict=True)
+    has_product = any(each.from_product and var.shape == output.shape for each, var in pairs)
+    return has_product and can_translate(node)
+
+
+def _carries_values(node: Node, output: Var) -> bool:
+    """Whether the output still holds the elements of the node's inputs."""
+    if node.name in _CONSUMERS or node.name == "fp8_dequantize" or node.name.startswith("reduce_"):
+        return False
+    return output.dtype is not None and jnp.issubdtype(output.dtype, jnp.floating)
+
+
+def _through_bodies(
+    node: Node, inputs: Sequence[Provenance], found: Provenances
+) -> list[Provenance]:
+    tangents = {i for i, each in enumerate(inputs) if each.is_tangent}
+    while True:
+        results, carried_tangents = [], set()
+        for body in node.bodies:
+            outputs = _follow(body.graph, _entering(node, body, inputs, tangents), found)
+            if body.gives_results:
+                results.append(outputs)
+                carry = zip(body.carried, outputs, strict=False)
+                carried_tangents |= {body.args[i] for i, each in carry if each.is_tangent}
+        # A carry that becomes a tangent in one step is one in the next.
+        if carried_tangents <= tangents:
+            break
+        tangents |= carried_tangents
+    return [_leaving(node, var, each) for var, *each in zip(node.outputs, *results, strict=True)]
+
+
+def _entering(
+    node: Node, body: Body, inputs: Sequence[Provenance], tangents: set[int]
+) -> list[Provenance]:
+    entering = []
+    for i, (position, var) in enumerate(zip(body.args, body.graph.inputs, strict=True)):
+        # A carry enters as an array. Any other input may enter as FP8 data and a scale.
+        inner = _leaving(node, var, [inputs[position]]) if i in body.carried else inputs[position]
+        is_tangent = position in tangents
+        entering.append(inner._replace(from_product=False, is_input=True, is_tangent=is_tangent))
+    return entering
+
+
+def _leaving(node: Node, var: Var, sources: Sequence[Provenance]) -> Provenance:
+    """A value that crosses a body's edge as an array, and so widened."""
+    lost_at = next((each.lost_at for each in sources if each.lost_at), None)
+    if lost_at is None and not is_fp8(var.dtype) and any(each.is_fp8_weight for each in sources):
+        lost_at = node
+    is_tangent = any(each.is_tangent for each in sources)
+    return Provenance(from_fp8=is_fp8(var.dtype), lost_at=lost_at, is_tangent=is_tangent)

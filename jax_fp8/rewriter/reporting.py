@@ -1,0 +1,121 @@
+"""Accounts for each dot: as an entry of `explain`'s report, or as `strict`'s error."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_fp8.formats import short_name
+from jax_fp8.operand import Operand
+from jax_fp8.primitives.gemm import Gemm, GemmArgs
+from jax_fp8.rewriter.equations import ALL_DOTS, inner_equations, touches_fp8
+from jax_fp8.rewriter.graph import Node
+from jax_fp8.rewriter.report import DotReport
+from jax_fp8.rewriter.settings import RewriteError, Settings
+from jax_fp8.rewriter.values import Step
+from jax_fp8.tuning import advice
+
+NO_FP8 = "neither operand is FP8; quantize the weight with quantize_params, or use autocast"
+
+Recorder = Callable[[Gemm, GemmArgs], None]
+
+
+def _describe(settings: Settings, node: Node, operands: Sequence[Any]) -> DotReport:
+    dtypes = [x.data.dtype if isinstance(x, Operand) else x.dtype for x in operands]
+    shapes = tuple(x.shape for x in operands)
+    return DotReport(settings.full_name(node), node.source, shapes, tuple(map(short_name, dtypes)))
+
+
+def _describe_scale(operand: Operand) -> str | None:
+    scales = operand.scales
+    if scales is None:
+        return None
+    blocks = "" if scales.values.size == 1 else f" in blocks of {scales.block}"
+    return f"{short_name(scales.values.dtype)}{list(scales.values.shape)}{blocks}"
+
+
+def _platform() -> str:
+    client = jax.devices()[0].client
+    return "cuda" if "cuda" in client.platform_version.lower() else client.platform
+
+
+def _why_xla(op: Gemm, args: GemmArgs) -> str:
+    reason = f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
+    request = op.request(args) if _platform() == "cuda" else None
+    hint = "" if request is None else advice.on_call(request)
+    return f"{reason}: {hint}" if hint else reason
+
+
+def note_fused(settings: Settings, node: Node, operands: Sequence[Operand], note: str) -> Recorder:
+    """Keeps the dot's place in the report, and returns what completes the entry."""
+    report = settings.report
+    if report is None:
+        return lambda op, args: None
+    position = len(report)
+    report.append(_describe(settings, node, operands))
+
+    def record(op: Gemm, args: GemmArgs) -> None:
+        steps = [step[0] for step in op.epilogue.steps]
+        steps += ["absmax" for result in op.epilogue.results if result.absmax]
+        kernel, reason = op.kernel(_platform(), args), note
+        if kernel is None and not reason:
+            reason = _why_xla(op, args)
+        report[position] = dataclasses.replace(
+            report[position],
+            fused=True,
+            reason=reason,
+            scales=tuple(map(_describe_scale, operands)),
+            epilogue=tuple(steps),
+            kernel=kernel,
+        )
+
+    return record
+
+
+def note_unfused(
+    settings: Settings, node: Node, operands: Sequence[Any], reason: str, *, has_fp8: bool
+) -> None:
+    """`operands` are Operands, or anything else with a shape and a dtype."""
+    if settings.report is not None:
+        entry = _describe(settings, node, operands)
+        settings.report.append(dataclasses.replace(entry, reason=reason))
+    if settings.strict and has_fp8:
+        raise RewriteError(f"the dot at {node.source} has an FP8 source but is not fused: {reason}")
+
+
+def note_unreached(settings: Settings, step: Step) -> None:
+    """Accounts for the dots inside a step that is bound again as it is."""
+    if not settings.strict and settings.report is None:
+        return
+    inside = list(inner_equations(step.node.eqn))
+    dots = [eqn for eqn in inside if eqn.primitive.name in ALL_DOTS]
+    if not dots:
+        return
+    fed = any(value.provenance.from_fp8 or value.provenance.lost_at for value in step.inputs)
+    has_fp8 = fed or touches_fp8(inside)
+    reason = f"it is inside `{step.name}`, which rewrite cannot enter; rewrite the inner function"
+    if not has_fp8 and settings.recipe is None:
+        reason = NO_FP8
+    for eqn in dots:
+        names = step.node.name_stack + eqn.source_info.name_stack
+        node = Node(eqn, eqn.primitive.name, [], [], names)
+        if node.name in ("fp8_dot", "fp8_gemm"):
+            note_own(settings, node)
+        else:
+            avals = [var.aval for var in eqn.invars[:2]]
+            note_unfused(settings, node, avals, reason, has_fp8=has_fp8)
+
+
+def note_own(settings: Settings, node: Node) -> None:
+    """A product of ours that is bound again. It reaches the kernels by itself."""
+    if settings.report is None:
+        return
+    op = node.params["op"]
+
+    def record(args: Any) -> None:
+        gemm, args = (op, args) if isinstance(op, Gemm) else (op.gemm(), op.quantized(args))
+        note_fused(settings, node, args.operands, "")(gemm, args)
+
+    structs = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in node.eqn.invars]
+    jax.eval_shape(record, node.params["tree"].unflatten(structs))

@@ -1,0 +1,49 @@
+"""The two tables of rules. Loops, branches and calls have theirs in control.py."""
+
+from jax_fp8.formats import is_wide
+from jax_fp8.operand import Operand
+from jax_fp8.rewriter import dots, reductions, reporting, sources
+from jax_fp8.rewriter.interpreter import Rule, Rules
+from jax_fp8.rewriter.settings import Settings
+from jax_fp8.rewriter.values import Obstacle, Step
+
+
+def _dequantize(settings: Settings, step: Step) -> list[Operand] | None:
+    if step.has_tangent:
+        return None
+    return [dots.with_arrays(step.params["tree"].unflatten(step.inputs))]
+
+
+def _split(settings: Settings, step: Step) -> list[Operand] | Obstacle | None:
+    """With several outputs it cannot be deferred, so it folds at once."""
+    (value,) = step.inputs
+    if not value.provenance.from_fp8 or not is_wide(value.dtype) or step.has_tangent:
+        return None
+    return sources.fold_step(step)
+
+
+def _earlier_gemm(settings: Settings, step: Step) -> None:
+    reporting.note_own(settings, step.node)
+
+
+_COMMON: dict[str, Rule] = {
+    "split": _split,
+    "unstack": _split,
+    "fp8_dequantize": _dequantize,
+    "fp8_gemm": _earlier_gemm,
+}
+
+# Operands fold into our differentiable dot, and nothing else changes.
+FOLDING = Rules({**_COMMON, **dict.fromkeys(dots.READABLE, dots.fold)}, keep_derivatives=True)
+
+# Epilogues, reductions and quantizations become kernel calls too, which have no derivatives.
+FUSING = Rules(
+    {
+        **_COMMON,
+        **dict.fromkeys(dots.READABLE, dots.fuse),
+        **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), reductions.reduction),
+        "fp8_reduce": reductions.our_reduction,
+        "convert_element_type": reductions.quantization,
+    },
+    keep_derivatives=False,
+)
