@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fp8.compat import is_symbolic
+from jax_fp8 import compat
 from jax_fp8.formats import F32
 
 Shape = tuple[int, ...]
@@ -51,7 +52,7 @@ def broadcast_block(grid: Shape) -> Block:
 
 def common_size(a: int | None, b: int | None) -> int | None:
     """The largest block size that divides both. Only 1 is known to divide a symbolic size."""
-    return 1 if is_symbolic((a, b)) else math.gcd(a or 0, b or 0) or None
+    return 1 if compat.is_symbolic((a, b)) else math.gcd(a or 0, b or 0) or None
 
 
 def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -102,7 +103,7 @@ def _shared_blocks(old: Shape, block: Block, new: Shape) -> tuple[Block, Block]:
     """For axes that hold the same elements: the largest blocks of each that coincide."""
     if len(old) == len(new) == 1:
         return block, block
-    if is_symbolic(old, new):
+    if compat.is_symbolic(old, new):
         size = None if set(block) == {None} else 1
         return (size,) * len(old), (size,) * len(new)
     run = _run_length(old, block)
@@ -110,6 +111,22 @@ def _shared_blocks(old: Shape, block: Block, new: Shape) -> tuple[Block, Block]:
     while run != (fitted := _fitted_run(new, _fitted_run(old, run))):
         run = fitted
     return _block_of_runs(old, run), _block_of_runs(new, run)
+
+
+def _repeat(values: Array, axis: int, repeats: int, count: int) -> Array:
+    """The first `count` of each element repeated. Unlike jnp's, it works on an explicit mesh."""
+    total = values.shape[axis] * repeats
+    if total != count:
+        values = unsharded_along(values, axis)
+    repeated = jnp.broadcast_to(
+        lax.expand_dims(values, [axis + 1]), inserted(values.shape, axis + 1, repeats)
+    )
+    merged = repeated.reshape(replaced(values.shape, axis, total))
+    return lax.slice_in_dim(merged, 0, count, axis=axis)
+
+
+def unsharded_along(values: Array, axis: int) -> Array:
+    return compat.placed_as(values, replaced(compat.partitions(jax.typeof(values)), axis, None))
 
 
 @dataclass(frozen=True)
@@ -133,7 +150,7 @@ class Blocks:
                 values = jnp.broadcast_to(values, replaced(values.shape, axis, count))
             else:
                 repeats = (self.block[axis] or 0) // (block[axis] or 1)
-                values = lax.slice_in_dim(jnp.repeat(values, repeats, axis), 0, count, axis=axis)
+                values = _repeat(values, axis, repeats, count)
         return Blocks(values, block, self.shape)
 
     def dense_along(self, axes: Sequence[int]) -> "Blocks":

@@ -1,10 +1,12 @@
 """The places where supported JAX releases differ, or where JAX's types need a helper."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.experimental.custom_partitioning import custom_partitioning
+from jax.extend.core.primitives import remat_p
+from jax.interpreters import mlir
 
 
 def struct_of(aval: Any) -> jax.ShapeDtypeStruct:
@@ -67,6 +69,18 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def with_constants_as_inputs(closed: Any) -> tuple[Any, Sequence[Any]]:
+    """An open jaxpr whose first inputs are the constants, and their values."""
+    jaxpr, consts = open_jaxpr(closed)
+    avals = [struct_of(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
+    if consts:
+        count = len(consts)
+        closed = jax.make_jaxpr(lambda *x: jax.core.eval_jaxpr(jaxpr, x[:count], *x[count:]))(
+            *avals
+        )
+    return open_jaxpr(closed)[0], consts
+
+
 def bind_again(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
@@ -107,22 +121,60 @@ def expansion(eqn: Any) -> Any:
         return None
 
 
+def is_new_remat(eqn: Any) -> bool:
+    """Whether the equation is a `jax.checkpoint` that was traced under `jax_remat3`."""
+    return type(eqn.params.get("_prim")).__name__ == "RematTraced"
+
+
+def as_classic_remat(eqn: Any) -> Any:
+    """The new form no longer recomputes once it has been through `jvp`. The classic one does."""
+    params = {"prevent_cse": True, "differentiated": False, **eqn.params["_prim"].params}
+    return eqn.replace(primitive=remat_p, params=params)
+
+
 def is_custom_vjp_tangent(eqn: Any) -> bool:
     """Whether the equation stands for a `custom_vjp`'s tangents until they are transposed."""
     return eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized")
 
 
-class _DeviceMarker(tuple):
-    def __repr__(self) -> str:
-        return "needed"
+def holds_backward_rule(eqn: Any) -> bool:
+    """Whether the equation is a `custom_vjp`, before or after it is differentiated."""
+    is_call = eqn.primitive.name in ("custom_vjp_call", "call_hi_primitive")
+    return is_call or is_custom_vjp_tangent(eqn)
 
 
-def _device_marker() -> _DeviceMarker:
-    partitioned = custom_partitioning(lambda x: x)
-    partitioned.def_partition(lambda *_: None, sharding_rule="->")
-    return _DeviceMarker((None, jax.make_jaxpr(partitioned)(jax.ShapeDtypeStruct((), "float32"))))
+class _Keepalives(list):
+    """Compiling needs these and running does not, so a serialized executable leaves them out."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
 
 
-# JAX tells a lowering its devices only if it finds custom_partitioning in the program. Primitives
-# that use it while they lower carry this parameter, in which JAX finds one.
-NEEDS_DEVICES = _device_marker()
+def ready_for_custom_partitioning(context: Any, platform: str | None) -> Any:
+    """A lowering context within which a rule may use `custom_partitioning`.
+
+    That wants devices, if only to give a mesh its shape. JAX passes them to a lowering only if it
+    finds the call in the program beforehand, and then it refuses an `AbstractMesh`.
+    """
+    module, keepalives = context.module_context, _Keepalives()
+    axes = module.axis_context
+    if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
+        return context
+    if axes.device_assignment is None:
+        devices = _devices(platform)[: axes.num_devices]
+        if len(devices) == axes.num_devices:
+            axes = dataclasses.replace(axes, device_assignment=tuple(devices))
+    mesh = context.avals_out[0].sharding.mesh
+    if axes.abstract_mesh is None and mesh.size == axes.num_devices:
+        # GSPMD is given none, and the partitioner's callbacks would see no axis names.
+        axes = dataclasses.replace(axes, abstract_mesh=mesh)
+    module.add_keepalive(keepalives)
+    return context.replace(module_context=module.replace(axis_context=axes, keepalives=keepalives))
+
+
+def _devices(platform: str | None) -> Sequence[Any]:
+    try:
+        return jax.devices(platform)
+    except RuntimeError:
+        # A program can be lowered for a platform that this machine lacks.
+        return []

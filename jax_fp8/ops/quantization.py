@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fp8 import formats
+from jax_fp8 import compat, formats
 from jax_fp8.array import (
     Fp8Array,
     block_of_rank,
@@ -85,7 +85,9 @@ _TWINS = {formats.E4M3FN: formats.E4M3FNUZ, formats.E5M2: formats.E5M2FNUZ}
 
 
 def _recode(data: Array, table: np.ndarray) -> Array:
-    codes = jnp.take(table.view(np.uint8), lax.bitcast_convert_type(data, jnp.uint8), mode="clip")
+    aval, old = jax.typeof(data), lax.bitcast_convert_type(data, jnp.uint8)
+    sharding = aval.sharding if compat.is_sharded(aval) else None
+    codes = jnp.asarray(table.view(np.uint8)).at[old].get(mode="clip", out_sharding=sharding)
     return lax.bitcast_convert_type(codes, table.dtype)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -35,7 +36,7 @@ class Op(ABC, Generic[Args]):
 
     def bind(self, args: Args) -> list[Array]:
         leaves, tree = jax.tree.flatten(args)
-        return self.primitive.bind(*leaves, op=self, tree=tree, devices=compat.NEEDS_DEVICES)
+        return self.primitive.bind(*leaves, op=self, tree=tree)
 
     @abstractmethod
     def result_avals(self, args: Args) -> Sequence[Any]: ...
@@ -61,17 +62,28 @@ def _compiled(op: Op, tree: Any) -> Callable[..., list[Array]]:
     return jax.jit(lambda *leaves: op.bind(tree.unflatten(leaves)))
 
 
-def _run_eagerly(*leaves: Array, op: Op, tree: Any, **_: Any) -> list[Array]:
-    with jax.disable_jit(False):
-        return _compiled(op, tree)(*leaves)
+def _run_eagerly(*leaves: Array, op: Op, tree: Any) -> list[Array]:
+    # To find a NaN's source, jit would run its function eagerly, and so come back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(op, tree)(*leaves)
+    checks = ("nan", jax.debug_nans, np.isnan), ("inf", jax.debug_infs, np.isinf)
+    for kind, setting, is_invalid in checks:
+        if setting.value and any(is_invalid(_on_host(each)).any() for each in results):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in {op.primitive}")
+    return results
 
 
-def _abstract_eval(*avals: Any, op: Op, tree: Any, **_: Any) -> list[Any]:
+def _on_host(x: Array) -> np.ndarray:
+    return np.concatenate([np.ravel(shard.data) for shard in x.addressable_shards])
+
+
+def _abstract_eval(*avals: Any, op: Op, tree: Any) -> list[Any]:
     structs = [compat.struct_of(compat.varying_as(aval, ())) for aval in avals]
     return [compat.varying_as(each, avals) for each in op.result_avals(tree.unflatten(structs))]
 
 
-def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any, **_: Any) -> Any:
+def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any) -> Any:
+    context = compat.ready_for_custom_partitioning(context, platform)
     target = Target(Device.of(platform, context), context)
 
     def body(*leaves: Array) -> list[Array]:
@@ -82,9 +94,7 @@ def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any, 
     return mlir.lower_fun(body, multiple_results=True)(unvarying, *values)
 
 
-def _batch(
-    axis: Any, leaves: Any, axes: Any, *, op: Op, tree: Any, **_: Any
-) -> tuple[Any, list[int | None]]:
+def _batch(axis: Any, leaves: Any, axes: Any, *, op: Op, tree: Any) -> tuple[Any, list[int | None]]:
     if all(each is None for each in axes):
         unmapped = op.bind(tree.unflatten(leaves))
         return unmapped, [None] * len(unmapped)
@@ -92,7 +102,7 @@ def _batch(
     return list(results), [out_axis] * len(results)
 
 
-def _jvp(leaves: Any, tangents: Any, *, op: Op, tree: Any, **_: Any) -> tuple[list[Any], list[Any]]:
+def _jvp(leaves: Any, tangents: Any, *, op: Op, tree: Any) -> tuple[list[Any], list[Any]]:
     given = [None if isinstance(each, ad.Zero) else each for each in tangents]
     results, derivatives = op.jvp(tree.unflatten(leaves), tree.unflatten(given))
     return list(results), [
@@ -101,7 +111,7 @@ def _jvp(leaves: Any, tangents: Any, *, op: Op, tree: Any, **_: Any) -> tuple[li
     ]
 
 
-def _transpose(cotangents: Any, *leaves: Any, op: Op, tree: Any, **_: Any) -> list[Any]:
+def _transpose(cotangents: Any, *leaves: Any, op: Op, tree: Any) -> list[Any]:
     if all(isinstance(each, ad.Zero) for each in cotangents):
         return [None] * len(leaves)
     return tree.flatten_up_to(op.transpose(cotangents, tree.unflatten(leaves)))

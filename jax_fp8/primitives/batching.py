@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fp8.blocks import replaced
+from jax_fp8.blocks import other_axes, permuted, replaced
 from jax_fp8.operand import Operand
 
 
@@ -46,7 +46,14 @@ def loop_over(size: int, function: Callable[[Any], Any], args: Any, axes: Any) -
     pairs = list(zip(leaves, tree.flatten_up_to(axes), strict=True))
 
     def one(i: Array) -> Any:
-        picked = [x if a is None else lax.dynamic_index_in_dim(x, i, a, False) for x, a in pairs]
+        picked = [x if axis is None else _example(x, i, axis) for x, axis in pairs]
         return function(tree.unflatten(picked))
 
     return lax.map(one, jnp.arange(size))
+
+
+def _example(x: Array, index: Array, axis: int) -> Array:
+    if x.shape[axis] == 0:
+        # A loop over an empty batch is traced, and never runs.
+        return jnp.zeros(permuted(x.shape, other_axes(x.ndim, [axis])), x.dtype)
+    return lax.dynamic_index_in_dim(x, index, axis, keepdims=False)

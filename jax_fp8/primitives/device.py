@@ -3,11 +3,9 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from jax.interpreters import mlir
-from jax.sharding import Mesh
 
 GPUS = ("cuda", "rocm")
 ACCELERATORS = (*GPUS, "tpu")
@@ -37,16 +35,11 @@ class Device:
         if platform != "cuda":
             return cls(platform, takes_layouts=True)
         axes = module.axis_context
-        devices: Any
-        if isinstance(axes, mlir.SPMDAxisContext):
-            count = axes.mesh.size
-            devices = axes.mesh.devices.flat if isinstance(axes.mesh, Mesh) else None
-        else:
-            count, devices = axes.num_devices, axes.device_assignment
-        if devices is None:
-            devices = jax.local_devices()
-        # A CPU has none, and a program can be lowered for CUDA there.
-        major, _, minor = getattr(devices[0], "compute_capability", "").partition(".")
+        count = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
+        # A lowering is not told its devices, so it suits a generation only if all are of it. A CPU
+        # has none, and a program can be lowered for CUDA there.
+        generations = {getattr(each, "compute_capability", "") for each in jax.local_devices()}
+        major, _, minor = (generations.pop() if len(generations) == 1 else "").partition(".")
         if not major.isdigit():
             return cls(platform, takes_layouts=True)
         return cls.nvidia(10 * int(major) + int(minor), count)

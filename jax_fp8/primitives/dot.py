@@ -78,13 +78,16 @@ class Dot(Op[DotArgs], name="fp8_dot"):
                 # Rows past the last group may hold anything, and must not set a shared scale.
                 end = jnp.clip(group_sizes, 0, lhs.shape[0]).sum()
                 live = jnp.arange(lhs.shape[0])[:, None] < end
-                lhs = Operand.of(jnp.where(live, lhs.codes(), 0))
+                lhs = Operand.of(jnp.where(live, dequantize(lhs), 0))
             lhs = self._quantize(LHS, lhs, lhs_spec)
         if rhs_spec is not None and not rhs.is_fp8:
             rhs = self._quantize(RHS, rhs, rhs_spec)
         return GemmArgs(lhs, rhs, group_sizes)
 
     def _quantize(self, side: int, operand: Operand, spec: Spec) -> Operand:
+        if operand.scale is not None:
+            # To Quantize, a wide operand's own scale would be the one to divide by.
+            operand = Operand.of(operand.widened()).replace(dtype=operand.dtype)
         contracting = self.contraction.contracting[side]
         separate = (*self.mapped[side], *self.contraction.group_axes(side))
         block = spec.block_for(operand.ndim, contracting, separate)

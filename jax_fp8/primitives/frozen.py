@@ -11,7 +11,9 @@ def _refuse(*_: Any) -> Any:
     raise TypeError(
         "FP8 data is frozen and cannot be differentiated. Keep wide master weights and quantize "
         "inside the function, with jax_fp8.dot or jax_fp8.autocast; or leave the FP8 arrays out of "
-        "the arguments being differentiated."
+        "the arguments being differentiated. An Fp8Array from jax_fp8.quantize passes gradients to "
+        "its input only until it crosses a jit, a loop or a branch, which carry its leaves alone: "
+        "call quantize without jit, or in the same jitted function that uses its result."
     )
 
 

@@ -89,11 +89,19 @@ def _with_custom_partitioning(op: Partitioned, device: Device, args: Any) -> lis
         placed = tuple(map(place, jax.tree.leaves(labels.args)))
         return mesh, body, list(map(place, labels.results)), placed
 
+    def infer(mesh: Any, operands: Any, results: Any) -> list[NamedSharding]:
+        """GSPMD asks this, where Shardy reads the rule. The results have no shardings yet."""
+        specs = [() for _ in results] + [getattr(each.sharding, "spec", ()) for each in operands]
+        shard = choose_split(device, mesh, labels, specs)
+        return [NamedSharding(mesh, shard.spec(axes)) for axes in labels.results]
+
     def unsplit(*leaves: Array) -> list[Array]:
         return list(op.on_device(device, jax.tree.unflatten(tree, leaves)))
 
     whole = custom_partitioning(unsplit)
-    whole.def_partition(partition, sharding_rule=_sharding_rule(labels))
+    whole.def_partition(
+        partition, infer_sharding_from_operands=infer, sharding_rule=_sharding_rule(labels)
+    )
     # The compilation cache may be told to ignore the callback, which alone tells ops apart.
     with set_xla_metadata(jax_fp8=f"{op!r} {tree}"):
         return whole(*leaves)
@@ -118,7 +126,8 @@ def lower(op: Partitioned, target: Target, args: Any) -> Sequence[Array]:
         return _with_shard_map(op, target, mesh, args)
 
     exporting = context.module_context.lowering_parameters.for_export
-    if exporting or isinstance(axes, mlir.SPMDAxisContext) or not op.kernel(device.platform, args):
+    has_devices = isinstance(axes, mlir.ShardingContext) and axes.device_assignment is not None
+    if exporting or not has_devices or not op.kernel(device.platform, args):
         sharded = dataclasses.replace(device, takes_layouts=False)
         run: Callable[[Any], list[Array]] = functools.partial(_by_default, op, sharded)
     else:

@@ -24,7 +24,8 @@ _NAN_KEY = 0x7FC00000
 
 def _over_blocks(function: Callable[..., Array], x: Array, block: Block, identity: Any) -> Array:
     sizes = [
-        n if size is None else min(size, max(n, 1)) for n, size in zip(x.shape, block, strict=True)
+        n if size is None else jax.core.min_dim(size, jax.core.max_dim(n, 1))
+        for n, size in zip(x.shape, block, strict=True)
     ]
     grid = grid_shape(x.shape, block)
     padding = [

@@ -1,6 +1,5 @@
 """Rewrites the bodies of loops, branches and calls. FP8 operands enter them as they are."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,16 +20,6 @@ Enter = Callable[[Body, Sequence[Any]], list[Array]]
 
 def _as_function(enter: Enter, body: Body) -> Callable[..., list[Array]]:
     return lambda *args: enter(body, args)
-
-
-def _with_params(function: Callable[[], list[Any]], name: str, params: dict[str, Any]) -> list[Any]:
-    """Runs `function`, and gives its `name` equation parameters that JAX's API does not take."""
-    jaxpr, consts = compat.open_jaxpr(jax.make_jaxpr(function)())
-    eqns = [
-        eqn.replace(params={**eqn.params, **params}) if eqn.primitive.name == name else eqn
-        for eqn in jaxpr.eqns
-    ]
-    return jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), consts)
 
 
 def _entry(stack: Operand, index: Array) -> Operand:
@@ -98,15 +87,14 @@ def cond(enter: Enter, step: Step) -> list[Array]:
 
 
 def remat(enter: Enter, step: Step) -> list[Array]:
-    args, params = [operand_or_array(value) for value in step.inputs], step.params
-    guarded = params["prevent_cse"]
-    function = jax.checkpoint(
-        _as_function(enter, step.node.bodies[0]),
-        prevent_cse=any(guarded) if isinstance(guarded, tuple) else guarded,
-        policy=params["policy"],
-    )
-    kept = {"differentiated": params["differentiated"]}
-    return _with_params(functools.partial(function, *args), step.name, kept)
+    """Binds the primitive itself: `jax.checkpoint` would drop a differentiated one's barrier."""
+    args = [operand_or_array(value) for value in step.inputs]
+    traced = jax.make_jaxpr(_as_function(enter, step.node.bodies[0]))(*args)
+    jaxpr, consts = compat.with_constants_as_inputs(traced)
+    guarded = step.params["prevent_cse"]
+    prevent_cse = any(guarded) if isinstance(guarded, tuple) else guarded
+    params = {**step.params, "jaxpr": jaxpr, "prevent_cse": prevent_cse}
+    return step.node.eqn.primitive.bind(*consts, *jax.tree.leaves(args), **params)
 
 
 def sharded_jit(enter: Enter, step: Step) -> list[Array] | None:

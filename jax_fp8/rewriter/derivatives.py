@@ -89,7 +89,7 @@ def _fuse(
 
     def original(*values: Array) -> list[Array]:
         closed, args = close(values)
-        if before.recipe is None:
+        if before.recipe is None and not any(map(compat.is_new_remat, all_equations(jaxpr))):
             return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args)
         return interpret(_FOLDING, before, closed, args)
 

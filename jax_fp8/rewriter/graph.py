@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from jax_fp8 import compat
 from jax_fp8.blocks import Shape
-from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES
+from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES, inner_equations
 
 
 class Var:
@@ -113,9 +113,11 @@ class Graph:
             return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
 
         for eqn in jaxpr.eqns:
+            if self._keeps_derivatives and compat.is_new_remat(eqn):
+                eqn = compat.as_classic_remat(eqn)
             name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
             names = name_stack + eqn.source_info.name_stack
-            if (callee := self._callee_to_inline(eqn)) is not None:
+            if (callee := self._callee_to_inline(eqn, inputs)) is not None:
                 if name == "jit":
                     names = names.extend(eqn.params["name"])
                 outputs = self._add(callee, inputs, names)
@@ -125,15 +127,24 @@ class Graph:
             known.update(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def _callee_to_inline(self, eqn: Any) -> Any:
+    def _callee_to_inline(self, eqn: Any, inputs: Sequence[Var]) -> Any:
         name = eqn.primitive.name
         if name == "jit":
-            return eqn.params["jaxpr"] if _is_plain_jit(eqn.params) else None
-        if name == "closed_call":
+            stays = not _is_plain_jit(eqn.params) or self._shields_a_rule(eqn, inputs)
+            return None if stays else eqn.params["jaxpr"]
+        if name in ("closed_call", "eval_jaxpr"):
             return eqn.params["call_jaxpr"]
         if name in CUSTOM_DERIVATIVES and not self._keeps_derivatives:
             return eqn.params.get("call_jaxpr") or compat.expansion(eqn)
         return None
+
+    def _shields_a_rule(self, eqn: Any, inputs: Sequence[Var]) -> bool:
+        """Whether, without this jit, a rule that is yet to run might meet a NumPy constant."""
+        return (
+            self._keeps_derivatives
+            and any(var.shape and var in self.constants for var in inputs)
+            and any(map(compat.holds_backward_rule, inner_equations(eqn)))
+        )
 
     def _bodies(self, eqn: Any) -> list[Body]:
         name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)

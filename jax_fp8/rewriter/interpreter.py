@@ -105,7 +105,7 @@ class _Walk:
             results = rule(self.settings, step)
         if isinstance(results, Obstacle):
             for value in outputs:
-                value.obstacle = results
+                value.obstacle = results if value.provenance.from_fp8 else None
             return False
         if results is None:
             return False
@@ -119,7 +119,8 @@ class _Walk:
         return True
 
     def _control_flow(self, settings: Settings, step: Step) -> Sequence[Array] | None:
-        if not may_change(settings, step):
+        # A remat may be a new one in the classic form, which cannot be bound again as it is.
+        if step.name != "remat2" and not may_change(settings, step):
             return None
         walk = _Walk(self.rules, settings.inside(step.node), self.provenances)
 

@@ -119,7 +119,7 @@ _TRANSLATIONS: dict[str, Callable[..., str]] = {
     "clamp": lambda p, node, low, x, high: p.step("min", p.step("max", x, low), high),
     "square": lambda p, node, x: p.step("mul", x, x),
     "integer_pow": _integer_power,
-    "exp2": lambda p, node, x: p.step("exp", p.step("mul", x, p.constant(math.log(2)))),
+    "exp2": lambda p, node, x: p.step("pow", p.constant(2), x),
     "is_finite": lambda p, node, x: p.step("lt", p.step("abs", x), p.constant(math.inf)),
     "convert_element_type": _convert,
     "copy": lambda p, node, x: x,

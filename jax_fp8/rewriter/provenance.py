@@ -68,6 +68,9 @@ def _follow(graph: Graph, inputs: Sequence[Provenance], found: Provenances) -> l
         given = [found[var] for var in node.inputs]
         if node.bodies:
             found.update(zip(node.outputs, _through_bodies(node, given, found), strict=True))
+        elif node.name == "optimization_barrier":
+            passed = [each._replace(from_product=False) for each in given]
+            found.update(zip(node.outputs, passed, strict=True))
         else:
             found.update((var, _through_step(node, given, var)) for var in node.outputs)
     return [found[var] for var in graph.outputs]

@@ -1,5 +1,7 @@
 """The two tables of rules. Loops, branches and calls have theirs in control.py."""
 
+from jax import Array, lax
+
 from jax_fp8.formats import is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter import dots, reductions, reporting, sources
@@ -22,6 +24,14 @@ def _split(settings: Settings, step: Step) -> list[Operand] | Obstacle | None:
     return sources.fold_step(step)
 
 
+def _barrier(settings: Settings, step: Step) -> list[Array | Operand] | Obstacle:
+    args = [sources.operand_or_array(value) for value in step.inputs]
+    for value in step.inputs:
+        if value.obstacle and value.provenance.is_fp8_weight and is_wide(value.dtype):
+            return value.obstacle
+    return lax.optimization_barrier(args)
+
+
 def _earlier_gemm(settings: Settings, step: Step) -> None:
     reporting.note_own(settings, step.node)
 
@@ -29,6 +39,7 @@ def _earlier_gemm(settings: Settings, step: Step) -> None:
 _COMMON: dict[str, Rule] = {
     "split": _split,
     "unstack": _split,
+    "optimization_barrier": _barrier,
     "fp8_dequantize": _dequantize,
     "fp8_gemm": _earlier_gemm,
 }
