@@ -1,11 +1,13 @@
 """Fast FP8 products, reductions and quantization for JAX."""
 
-from jax_fp8 import _requirements, ffi  # noqa: F401
+from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
 from jax_fp8.array import Fp8Array
 from jax_fp8.checkpoints import load, save
+from jax_fp8.ops.joining import concatenate, split, stack
 from jax_fp8.ops.products import dot, dot_general, einsum, matmul, ragged_dot
 from jax_fp8.ops.quantization import convert, prepack, quantize
 from jax_fp8.ops.reductions import absmax, max, min, minmax, sum
+from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Recipe, Spec
 from jax_fp8.rewriter.api import autocast, explain, rewrite
 from jax_fp8.rewriter.params import quantize_params
@@ -20,6 +22,7 @@ __all__ = [
     "Spec",
     "absmax",
     "autocast",
+    "concatenate",
     "convert",
     "dot",
     "dot_general",
@@ -37,7 +40,12 @@ __all__ = [
     "ragged_dot",
     "rewrite",
     "save",
+    "shardings",
+    "split",
+    "stack",
     "sum",
 ]
 
 ffi.register()
+serialization.register_for_export()
+flax_support.install()

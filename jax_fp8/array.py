@@ -1,8 +1,9 @@
 """The scaled FP8 array."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Sequence
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +14,21 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jax_fp8 import formats
+from jax_fp8.arithmetic import WideArithmetic
 from jax_fp8.blocks import Block, Shape, broadcast_block, grid_shape, inverse, other_axes, permuted
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.recipes import checked_block
+from jax_fp8.replay import replay
+from jax_fp8.stand_ins import is_rewriting
+from jax_fp8.storage import Memo, Storage, after_change
 
 _PICKLE_VERSION = 1
+_LEAVES_CHANGED = (
+    "If the leaves were sliced, joined or sharded, use q[...], jax_fp8.concatenate or "
+    "jax_fp8.shardings instead"
+)
 _LEAF_KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale")
 
 
@@ -59,7 +68,7 @@ def _check_fit(scale: Shape, shape: Shape, block: Block | None) -> None:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Fp8Array:
+class Fp8Array(WideArithmetic):
     """Stands for `data * scale` as an array of `dtype`.
 
     `block` has an entry for each trailing axis: a size, or None for the whole axis. Further leading
@@ -67,12 +76,13 @@ class Fp8Array:
 
     The pytree's leaves are the data and the scale as they are stored. `prepack` and `.T` change
     that order; `.data`, `.scale` and `.block` always read in logical order.
+
+    Indexing and the methods that rearrange it give an Fp8Array, or a wide array if every element
+    would need a scale of its own. Arithmetic gives a wide array.
     """
 
-    # `_block` and `_order` describe the trailing stored axes, so leading ones can come and go.
     # `_source` is the traced array that this was quantized from, for derivatives only.
-    __slots__ = ("_block", "_data", "_dtype", "_order", "_scale", "_source")
-    __array_ufunc__ = None
+    __slots__ = ("_data", "_memo", "_scale", "_source", "_storage")
 
     def __init__(
         self,
@@ -85,24 +95,20 @@ class Fp8Array:
         formats.checked(codes.dtype, formats.FP8, "the data's dtype")
         sizes = None if block is None else block_of_rank(block, codes.ndim)
         wide = formats.checked(dtype, formats.WIDE, "dtype")
-        self._fill(codes, scale_of_rank(scale, codes.shape, sizes), sizes, (), wide)
+        self._fill(codes, scale_of_rank(scale, codes.shape, sizes), Storage.of(sizes, (), wide))
 
     def _fill(
-        self, data: Any, scale: Any, block: Block | None, order: tuple[int, ...], dtype: np.dtype
+        self, data: Any, scale: Any, storage: Storage, memo: Memo | None = None
     ) -> "Fp8Array":
-        # Leading entries that say nothing are dropped, so that equal arrays have equal trees.
-        while block and block[0] == 1:
-            block = block[1:]
-        while order and order[0] == 0:
-            order = tuple(axis - 1 for axis in order[1:])
-        self._data, self._scale, self._block, self._order = data, scale, block, order
-        self._dtype = dtype
+        self._data, self._scale, self._storage = data, scale, storage
+        self._memo = Memo(getattr(data, "shape", None)) if memo is None else memo
         self._source: Array | None = None
         return self
 
     def tree_flatten(self) -> tuple[Any, Any]:
         """Runs on every call of a jitted function, so it makes no keys."""
-        return (self._data, self._scale), (self._block, self._order, self._dtype)
+        self._memo.matched_spec = None
+        return (self._data, self._scale), (self._storage, self._memo)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         leaves, static = self.tree_flatten()
@@ -110,45 +116,53 @@ class Fp8Array:
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Any) -> "Fp8Array":
-        return cls.__new__(cls)._fill(*leaves, *static)
+        data, scale = leaves
+        # Version 0.1's static part was (block, order, dtype), and a pickled treedef may hold it.
+        storage, memo = static if len(static) == 2 else (Storage.of(*static), Memo(None))
+        shape = getattr(data, "shape", None)
+        if shape is None or shape != memo.shape:
+            if shape is None or not formats.is_fp8(getattr(data, "dtype", None)):
+                # Shardings, masks and the like. They pass on what is known of the real leaves.
+                return cls.__new__(cls)._fill(data, scale, storage, Memo(memo.shape, memo.spec))
+            storage, scale = after_change(storage, memo, data, scale)
+        return cls.__new__(cls)._fill(data, scale, storage, Memo(shape))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _PICKLE_VERSION, self._data, self._scale, self._block, self._order, self._dtype.name
+        block, order, dtype, fault = self._storage
+        if fault is not None:
+            raise ValueError(fault.message)
+        return _PICKLE_VERSION, self._data, self._scale, block, order, dtype.name
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        version, *fields, dtype = state
-        if version != _PICKLE_VERSION:
-            raise ValueError(f"this Fp8Array was pickled in format {version}; upgrade jax_fp8")
-        self._fill(*fields, dtype=np.dtype(dtype))  # type: ignore[misc]
+        if state[0] != _PICKLE_VERSION:
+            raise ValueError(f"this Fp8Array was pickled in format {state[0]}; upgrade jax_fp8")
+        _, data, scale, block, order, dtype = state
+        self._fill(data, scale, Storage.of(block, order, np.dtype(dtype)))
 
     @property
     def _axes(self) -> tuple[int, ...]:
         """The logical axis at each stored axis."""
-        leading = self.ndim - len(self._order)
-        if leading < 0:
-            raise ValueError(
-                "an axis of a prepacked or transposed Fp8Array was mapped or sliced away; "
-                "only its leading stack axes can be"
-            )
-        return (*range(leading), *(leading + axis for axis in self._order))
+        fault = self._storage.fault
+        if fault is not None and fault.mended_at is None:
+            raise ValueError(fault.message)
+        if self.ndim < len(self._storage.order):
+            raise ValueError("a prepacked or transposed Fp8Array has lost one of its stored axes")
+        return self._storage.full_order(self.ndim)
 
-    @property
-    def _stored_block(self) -> Block | None:
-        if self._block is None:
-            return None
-        return ((1,) * self.ndim + self._block)[len(self._block) :]
+    def _in_logical_order(self, leaf: Array) -> Array:
+        return leaf.transpose(inverse(self._axes)) if self._storage.order else leaf
 
     @property
     def data(self) -> Array:
-        return self._data.transpose(inverse(self._axes)) if self._order else self._data
+        return self._in_logical_order(self._data)
 
     @property
     def scale(self) -> Array:
-        return self._scale.transpose(inverse(self._axes)) if self._order else self._scale
+        return self._in_logical_order(self._scale)
 
     @property
     def block(self) -> Block | None:
-        stored = self._stored_block
+        stored = self._storage.full_block(self.ndim)
         return None if stored is None else permuted(stored, inverse(self._axes))
 
     @property
@@ -160,8 +174,21 @@ class Fp8Array:
         return len(self._data.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self._data.shape)
+
+    @property
     def dtype(self) -> np.dtype:
-        return self._dtype
+        return self._storage.dtype
+
+    @property
+    def sharding(self) -> Any:
+        """The data's, along the logical axes."""
+        stored = self._data.sharding
+        if not self._storage.order or not isinstance(stored, jax.sharding.NamedSharding):
+            return stored
+        entries = permuted((*stored.spec, *(None,) * self.ndim), inverse(self._axes))
+        return stored.update(spec=stored.spec.update(partitions=entries))
 
     @property
     def nbytes(self) -> int:
@@ -170,14 +197,53 @@ class Fp8Array:
     @property
     def T(self) -> "Fp8Array":
         """The axes reversed. Nothing is copied."""
-        order = tuple(self.ndim - 1 - axis for axis in self._axes)
-        result = self.tree_unflatten((self._block, order, self._dtype), (self._data, self._scale))
-        result._source = None if self._source is None else self._source.T
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Fp8Array":
+        """As an array's. Nothing is copied."""
+        # An empty array of the same rank checks the axes, and shows where each one goes.
+        moved = np.empty(range(self.ndim)).transpose(*axes).shape
+        order = permuted(inverse(moved), self._axes)
+        storage = Storage.of(self._storage.block, order, self.dtype)
+        result = self._with_storage(storage._replace(fault=self._storage.fault))
+        result._source = None if self._source is None else self._source.transpose(moved)
         return result
+
+    def astype(self, dtype: DTypeLike) -> "Fp8Array | Array":
+        """To bf16, f16 or f32 it changes only what the array stands for. Nothing is copied."""
+        wanted = jax.dtypes.canonicalize_dtype(dtype)
+        if not formats.is_wide(wanted):
+            return self.dequantize().astype(wanted)
+        result = self._with_storage(self._storage._replace(dtype=wanted))
+        result._source = None if self._source is None else self._source.astype(wanted)
+        return result
+
+    def _with_storage(self, storage: Storage) -> "Fp8Array":
+        return Fp8Array.__new__(Fp8Array)._fill(self._data, self._scale, storage)
+
+    def reshape(self, *shape: Any, **options: Any) -> "Fp8Array | Array":
+        """As an array's. Blocks that the new axes cut through become smaller."""
+        return rearranged(lambda x: x.reshape(*shape, **options), [self])
+
+    def __getitem__(self, index: Any) -> "Fp8Array | Array":
+        """As a JAX array's. Only the elements that are taken are copied."""
+        return self if index is Ellipsis else rearranged(lambda x: x[index], [self])
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Fp8Array | Array"]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        """Like any object's, so that `if weight:` asks whether there is one."""
+        return True
 
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
         """Multiplies in f32 and rounds once, to `dtype` or else to `.dtype`."""
-        wanted = self._dtype if dtype is None else np.dtype(dtype)
+        wanted = self.dtype if dtype is None else np.dtype(dtype)
         wide = wanted if formats.is_wide(wanted) else formats.F32
         value = dequantize(to_operand(self).replace(dtype=wide))
         if self._source is not None:
@@ -186,6 +252,20 @@ class Fp8Array:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dequantize(), dtype)
+
+    def __jax_array__(self) -> "Array | Fp8Array":
+        """Lets `jax.numpy` take the array, widened. Under `rewrite` that folds away again."""
+        # JAX's `x @ q` asks for this too. Given no array, it defers to `__rmatmul__`.
+        if sys._getframe(1).f_code.co_name.endswith("_matmul"):
+            return self
+        value = self.dequantize()
+        if isinstance(value, jax.core.Tracer) and not is_rewriting():
+            warnings.warn(
+                "jax.numpy is widening a whole Fp8Array, on every call. Wrap the function in "
+                "jax_fp8.rewrite to keep it in FP8, or call .dequantize() if that is meant.",
+                stacklevel=2,
+            )
+        return value
 
     def __matmul__(self, other: Any) -> Array:
         from jax_fp8.ops.products import matmul  # The products take Fp8Arrays.
@@ -198,17 +278,19 @@ class Fp8Array:
         return matmul(other, self)
 
     def __repr__(self) -> str:
-        if (
-            not (hasattr(self._data, "dtype") and hasattr(self._scale, "dtype"))
-            or len(self._order) > self.ndim
-        ):
+        are_arrays = hasattr(self._data, "dtype") and hasattr(self._scale, "dtype")
+        if not are_arrays or self._storage.fault or len(self._storage.order) > self.ndim:
             return f"Fp8Array(data={self._data!r}, scale={self._scale!r})"
         scale = list(permuted(self._scale.shape, inverse(self._axes)))
-        stored = f", stored as axes {self._axes}" if self._order else ""
+        stored = f", stored as axes {self._axes}" if self._storage.order else ""
         return (
             f"Fp8Array({self._data.dtype}{list(self.shape)}, scale={self._scale.dtype}{scale}, "
-            f"block={self.block}, dtype={self._dtype}{stored})"
+            f"block={self.block}, dtype={self.dtype}{stored})"
         )
+
+
+def is_fp8_array(x: Any) -> bool:
+    return isinstance(x, Fp8Array)
 
 
 @jax.custom_jvp
@@ -221,23 +303,26 @@ straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), t
 
 
 def to_operand(q: Fp8Array) -> Operand:
-    """Checks the array, whose leaves a tree operation may have changed, and holds it still."""
-    data, scale, block = jnp.asarray(q._data), jnp.asarray(q._scale), q._stored_block
+    """Checks the array, whose leaves a tree operation may have changed, and stops gradients."""
+    order, block = stored_order(q), q._storage.full_block(q.ndim)
+    data, scale = jnp.asarray(q._data), jnp.asarray(q._scale)
     formats.checked(data.dtype, formats.FP8, "an Fp8Array's data")
     formats.checked(scale.dtype, formats.SCALES, "an Fp8Array's scale")
-    order = q._axes
-    _check_fit(scale.shape, data.shape, block)
+    try:
+        _check_fit(scale.shape, data.shape, block)
+    except ValueError as error:
+        raise ValueError(f"{error}. {_LEAVES_CHANGED}") from None
     if q._source is None:
         freeze((data, scale))
     else:
         data, scale = lax.stop_gradient((data, scale))
     sizes = broadcast_block(scale.shape) if block is None else block
-    return Operand(data, scale, None, sizes, order, q._dtype)
+    return Operand(data, scale, None, sizes, order, q.dtype)
 
 
 def from_operand(operand: Operand, *, has_block: bool, source: Any = None) -> Fp8Array:
-    static = operand.block if has_block else None, operand.order, operand.dtype
-    q = Fp8Array.tree_unflatten(static, (operand.data, operand.scale))
+    storage = Storage.of(operand.block if has_block else None, operand.order, operand.dtype)
+    q = Fp8Array.__new__(Fp8Array)._fill(operand.data, operand.scale, storage)
     q._source = source if isinstance(source, jax.core.Tracer) else None
     return q
 
@@ -248,7 +333,14 @@ def source_of(q: Fp8Array) -> Array | None:
 
 def stored_order(q: Fp8Array) -> tuple[int, ...]:
     """The logical axis at each axis of the pytree's leaves."""
+    if q._storage.fault is not None:
+        raise ValueError(q._storage.fault.message)
     return q._axes
+
+
+def with_placements(q: Fp8Array, data: Any, scale: Any, stored_spec: tuple[Any, ...]) -> Fp8Array:
+    """The same tree with shardings or specs for leaves, which are known to be in stored order."""
+    return Fp8Array.__new__(Fp8Array)._fill(data, scale, q._storage, Memo(None, stored_spec))
 
 
 def from_stored(
@@ -258,7 +350,7 @@ def from_stored(
     q = Fp8Array(data, scale, block, dtype)
     if sorted(order) != list(range(q.ndim)):
         raise ValueError(f"{tuple(order)} is not an order of {q.ndim} axes")
-    return q._fill(q._data, q._scale, q._block, tuple(order), q._dtype)
+    return q._with_storage(Storage.of(q._storage.block, tuple(order), q.dtype))
 
 
 def packed_order(ndim: int, contracting_axes: int | Sequence[int]) -> tuple[int, ...]:
@@ -266,20 +358,26 @@ def packed_order(ndim: int, contracting_axes: int | Sequence[int]) -> tuple[int,
     return (*other_axes(ndim, contracting), *contracting)
 
 
-_stand_ins: contextvars.ContextVar[dict[int, tuple[Array, Fp8Array]]] = contextvars.ContextVar(
-    "stand_ins"
-)
+def rearranged(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+    """A JAX function that only moves elements, applied to the data and scales of any Fp8Arrays."""
+    quantized = [x for x in arrays if is_fp8_array(x)]
+    if not quantized:
+        return function(*arrays)
+    has_block = any(q.block is not None for q in quantized)
+    was_dense = any(q._scale.shape == q._data.shape for q in quantized)
 
+    def finish(result: Operand | Array, source: Array | None = None) -> Fp8Array | Array:
+        if isinstance(result, Operand):
+            assert result.scale is not None
+            is_dense = result.scale.shape == result.stored_shape and 0 not in result.shape
+            if was_dense or not is_dense:
+                needs_block = has_block or not set(result.block) <= {1, None}
+                return from_operand(result.taken(), has_block=needs_block, source=source)
+            result = dequantize(result)
+        return result if source is None else straight_through(result, source)
 
-@contextlib.contextmanager
-def standing_in(pairs: Sequence[tuple[Array, Fp8Array]]) -> Iterator[None]:
-    """Within this, `original` knows each dequantized tracer as the array that it came from."""
-    token = _stand_ins.set(_stand_ins.get({}) | {id(pair[0]): pair for pair in pairs})
-    try:
-        yield
-    finally:
-        _stand_ins.reset(token)
-
-
-def original(x: Any) -> Any:
-    return _stand_ins.get({}).get(id(x), (None, x))[1]
+    results = replay(function, [to_operand(x) if is_fp8_array(x) else x for x in arrays])
+    if all(q._source is None for q in quantized):
+        return jax.tree.map(finish, results, is_leaf=lambda x: isinstance(x, Operand))
+    sources = function(*(x.dequantize() if is_fp8_array(x) else x for x in arrays))
+    return jax.tree.map(lambda source, result: finish(result, source), sources, results)

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -123,6 +123,15 @@ def _repeat(values: Array, axis: int, repeats: int, count: int) -> Array:
     )
     merged = repeated.reshape(replaced(values.shape, axis, total))
     return lax.slice_in_dim(merged, 0, count, axis=axis)
+
+
+def shard_of_blocks(values: Array, axis: int, size: int, length: int, mesh_axes: Any) -> Array:
+    """This device's `length` elements of an axis, in blocks of `gcd(size, length)`.
+
+    `values` has all of the axis's blocks, and the axis is split across these manual mesh axes.
+    """
+    starts = lax.axis_index(mesh_axes) * length + jnp.arange(0, length, math.gcd(size, length))
+    return jnp.take(values, starts // size, axis, mode="clip")
 
 
 def unsharded_along(values: Array, axis: int) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core.primitives import remat_p
 from jax.interpreters import mlir
 
@@ -29,6 +30,19 @@ def varying_as(aval: Any, sources: Sequence[Any]) -> Any:
 def partitions(aval: Any) -> tuple[Any, ...]:
     """The explicit mesh axes of each array axis."""
     return (*aval.sharding.spec.partitions, *(None,) * aval.ndim)[: aval.ndim]
+
+
+def mesh_axes(entry: Any) -> tuple[Any, ...]:
+    """The names in one entry of a PartitionSpec."""
+    if entry is None or entry is jax.P.UNCONSTRAINED:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+def mapped_axis(x: Any, whole_shape: Sequence[int]) -> int | None:
+    """If `x` is vmap's view of one entry of an array of that shape, the axis that is mapped."""
+    axis = getattr(x, "batch_dim", None)
+    return axis if isinstance(axis, int) and np.shape(x.val) == whole_shape else None
 
 
 def is_sharded(aval: Any) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -154,8 +155,8 @@ class Slice(Rearrangement):
             permuted(each, x.order) for each in (self.starts, self.limits, self.strides)
         )
         sizes = tuple(limit - start for start, limit in zip(starts, limits, strict=True))
-        if set(strides) == {1} and _is_stack_entry(x, sizes):
-            return _stack_entry(x, starts[0], self.blocks)
+        if set(strides) == {1} and (entry := _stack_entry(x, starts, sizes)):
+            return _with_scales(entry, x, self.blocks)
         return _with_data(x, lax.slice(x.taken().data, starts, limits, strides), self.blocks)
 
     def blocks(self, blocks: Blocks) -> Blocks:
@@ -171,8 +172,8 @@ class DynamicSlice(Move):
 
     def operand(self, x: Operand) -> Operand:
         starts, sizes = permuted(self.starts, x.order), permuted(self.sizes, x.order)
-        if _is_stack_entry(x, sizes):
-            return _stack_entry(x, starts[0], self._scales)
+        if entry := _stack_entry(x, starts, sizes):
+            return _with_scales(entry, x, self._scales)
         data = lax.dynamic_slice(x.taken().data, starts, sizes, allow_negative_indices=False)
         return _with_data(x, data, self._scales)
 
@@ -263,24 +264,40 @@ class Gather(Move):
         return Blocks(values, tuple(inherited.get(axis, 1) for axis in range(self.rank)), shape)
 
 
-def _with_data(x: Operand, data: Array, move_scales: Callable[[Blocks], Blocks]) -> Operand:
-    moved, scales = x.replace(data=data, index=None), x.scales
+def _with_scales(moved: Operand, x: Operand, move_scales: Callable[[Blocks], Blocks]) -> Operand:
+    scales = x.scales
     return moved if scales is None else moved.with_scales(move_scales(scales))
 
 
-def _is_stack_entry(x: Operand, stored_sizes: Shape) -> bool:
-    """Whether a slice is one whole entry along the outermost stored axis."""
+def _with_data(x: Operand, data: Array, move_scales: Callable[[Blocks], Blocks]) -> Operand:
+    return _with_scales(x.replace(data=data, index=None), x, move_scales)
+
+
+def _stack_entry(x: Operand, starts: Sequence[Any], sizes: Shape) -> Operand | None:
+    """One whole entry along the outermost stored axis, left in its stack for a kernel to read."""
     is_stack = x.ndim > 2 and x.index is None and 0 not in x.data.shape
-    return is_stack and stored_sizes == (1, *x.data.shape[1:]) and not compat.is_symbolic(x.shape)
-
-
-def _stack_entry(x: Operand, index: Any, move_scales: Callable[[Blocks], Blocks]) -> Operand:
-    """Leaves the data in its stack, where a kernel can read it."""
-    index = jnp.asarray(index)
+    if not is_stack or sizes != (1, *x.data.shape[1:]) or compat.is_symbolic(x.shape):
+        return None
+    index = jnp.asarray(starts[0])
     last = min(x.data.shape[0] - 1, jnp.iinfo(index.dtype).max)
-    entry = x.replace(data=x.data[:, None], index=jnp.clip(index, 0, last).astype(jnp.int32))
-    scales = x.scales
-    return entry if scales is None else entry.with_scales(move_scales(scales))
+    index = jnp.clip(index, 0, last).astype(jnp.int32)
+    if not isinstance(index, jax.core.Tracer):
+        # Outside jit, even giving the stack a new axis would copy all of it.
+        return None
+    return x.replace(data=x.data[:, None], index=index)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _join_codes(parts: list[Array], axis: int) -> Array:
+    """As bytes, because XLA's CPU backend widens FP8 in memory to join it."""
+    joined = lax.concatenate([lax.bitcast_convert_type(part, jnp.uint8) for part in parts], axis)
+    return lax.bitcast_convert_type(joined, parts[0].dtype)
+
+
+@_join_codes.defjvp
+def _join_codes_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _join_codes(primals[0], axis), lax.concatenate(tangents[0], axis)
 
 
 def concatenate(parts: Sequence[Operand], axis: int) -> Operand:
@@ -292,7 +309,7 @@ def concatenate(parts: Sequence[Operand], axis: int) -> Operand:
     if len(parts) == 1:
         return first
     stored = [part.stored_as(first.order).taken().data for part in parts]
-    joined = first.replace(data=lax.concatenate(stored, first.order.index(axis)), index=None)
+    joined = first.replace(data=_join_codes(stored, first.order.index(axis)), index=None)
     if all(part.scale is None for part in parts):
         return joined
     scales = [part.scales_or_ones() for part in parts]

@@ -164,6 +164,13 @@ def dq(data, scale, wide=jnp.float32):
     return data.astype(wide) * jnp.asarray(scale).astype(wide)
 
 
+def dequantized(tree):
+    def is_fp8(x):
+        return isinstance(x, fp8.Fp8Array)
+
+    return jax.tree.map(lambda x: x.dequantize() if is_fp8(x) else x, tree, is_leaf=is_fp8)
+
+
 def run_python(*args, check=True, cwd=None, **environment):
     """A new interpreter on the CPU, for what happens at import or once in a process."""
     process = subprocess.run(

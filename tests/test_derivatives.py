@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
@@ -20,6 +21,7 @@ from tests.support import (
     large_ops,
     normal,
     random_fp8,
+    run_on_kernels,
 )
 from tests.test_rewrite import WRAPPERS, layer
 
@@ -349,3 +351,94 @@ def test_recipes_are_checked():
         fp8.Recipe(fp8.Spec(), E5M2, fp8.Spec())
     with pytest.raises(ValueError, match="kept, contracted"):
         fp8.Spec(block=(1, 2, 3))
+
+
+X, W = normal(0, (4, 24)), random_fp8(1, (24, 24), (None, 1))
+
+
+def both_jvps(function):
+    return [
+        jax.jvp(lambda x, f=f, w=w: f(x, w), (X,), (X,))
+        for f, w in ((fp8.rewrite(function, strict=True), W), (function, W.dequantize()))
+    ]
+
+
+@pytest.mark.parametrize("wrapper", ["while", "scan", "remat", "cond"])
+def test_jvp_runs_each_effect_as_often(wrapper):
+    fired = []
+
+    def noisy(x, w):
+        jax.debug.callback(lambda: fired.append(1))
+        return layer(x, w)
+
+    counts = []
+    for f, w in (fp8.rewrite(WRAPPERS[wrapper](noisy)), W), (WRAPPERS[wrapper](noisy), f64(W)):
+        jax.block_until_ready(jax.jvp(lambda x, f=f, w=w: f(x, w), (X,), (X,)))
+        jax.effects_barrier()
+        counts.append(len(fired) - sum(counts))
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_rule_with_a_constant_tangent():
+    constant = jax.custom_jvp(jnp.sin)
+    constant.defjvp(lambda primals, _: (jnp.sin(*primals), jnp.full((4, 24), 7.0)))
+    ours, theirs = both_jvps(lambda x, w: constant(x @ w))
+    assert_trees_close(ours, theirs)
+    assert (ours[1] == 7).all()
+
+
+def test_jvp_through_custom_vmap():
+    squash = jax.custom_batching.custom_vmap(jnp.tanh)
+    squash.def_vmap(lambda size, batched, x: (jnp.tanh(x), True))
+    assert_trees_close(*both_jvps(lambda x, w: squash(x @ w / 8)))
+
+
+def test_jvp_beside_a_custom_vjp():
+    assert_trees_close(*both_jvps(lambda x, w: layer(x, w) + WRAPPERS["custom_vjp"](layer)(X, w)))
+    with pytest.raises(TypeError, match="forward-mode"):
+        both_jvps(WRAPPERS["custom_vjp"](layer))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (1, 0)])
+def test_gradient_of_a_mapped_custom_vjp(axes):
+    def function(x, bias, w):
+        y = WRAPPERS["custom_vjp"](layer)(x + bias, w)
+        return (y**2).sum(), y.argmax()
+
+    x = X if axes[0] is None else np.stack([X, -X, 2 * X], axes[0])
+    bias = X[0] if axes[1] is None else X[:3]
+
+    def gradient(f, w):
+        return jax.grad(lambda *args: jax.vmap(f, (*axes, None))(*args, w)[0].sum(), (0, 1))(
+            x, bias
+        )
+
+    assert_trees_close(gradient(fp8.rewrite(function), W), gradient(function, W.dequantize()))
+
+
+@pytest.mark.slow
+def test_gradient_of_odeint():
+    def solve(x, w):
+        return odeint(lambda y, t: layer(y, w), x, jnp.array([0.0, 1.0]))[-1].sum()
+
+    gradient = run_on_kernels(jax.grad(fp8.rewrite(solve, strict=True)), X, W)
+    assert_trees_close(gradient, jax.grad(solve)(X, W.dequantize()))
+
+
+def test_a_jitted_quantize_names_the_spelling_that_works():
+    def loss(x, quantize):
+        return quantize(x).dequantize().sum()
+
+    with pytest.raises(TypeError, match="in the same jitted function that uses its result"):
+        jax.grad(loss)(X, jax.jit(fp8.quantize))
+    assert (jax.grad(jax.jit(loss, static_argnums=1))(X, fp8.quantize) == 1).all()
+
+
+@pytest.mark.parametrize("recipe", NAMED)
+def test_autocast_keeps_a_wide_operands_own_scale(recipe):
+    def product(x, w):
+        scales = {"lhs_scale": jnp.full((512, 16), 4, BF16), "rhs_scale": jnp.ones((16, 512), BF16)}
+        return lax.scaled_dot(x, w, **scales, preferred_element_type=F32)
+
+    x, w = jnp.ones((512, 512), BF16), jnp.ones((512, 512), E4M3FN)
+    assert_allclose(run_on_kernels(fp8.autocast(product, recipe), x, w), 2048, rtol=1e-6)

@@ -8,16 +8,9 @@ from numpy.testing import assert_allclose
 
 import jax_fp8 as fp8
 from tests.optional import import_or_skip
-from tests.support import BF16, calls, compiled, f64, normal, run_on_kernels
+from tests.support import BF16, calls, compiled, dequantized, f64, normal, run_on_kernels
 
 X, KEY = normal(0, (2, 6, 32)), jax.random.key(0)
-
-
-def dequantized(tree):
-    def is_fp8(x):
-        return isinstance(x, fp8.Fp8Array)
-
-    return jax.tree.map(lambda x: x.dequantize() if is_fp8(x) else x, tree, is_leaf=is_fp8)
 
 
 def assert_fused(apply, params, products, wide_products=0, tolerance=1e-5):
@@ -125,13 +118,46 @@ def test_nnx(name):
     assert_fused(call, fp8.quantize_params(call, model, X), *COUNTS[name])
 
 
-def test_nnx_state_is_returned_or_refused():
-    nnx = import_or_skip("flax.nnx")
-    norm = nnx.BatchNorm(32, momentum=0, rngs=nnx.Rngs(0))
-    with pytest.raises(fp8.RewriteError, match=r"changes BatchNorm.*nnx\.split"):
-        fp8.rewrite(call)(norm, X)
-    _, updated = fp8.rewrite(lambda norm, x: (norm(x), norm))(norm, X)
-    assert_allclose(updated.mean[...], X.mean((0, 1)), atol=1e-6)
+def models_of_each_library(name):
+    """The model as a function of its parameters, and those."""
+    if name == "linen":
+        model = import_or_skip("flax.linen").Dense(32)
+        return model.apply, model.init(KEY, X)
+    if name == "nnx":
+        return call, nnx_models(import_or_skip("flax.nnx"))["gated"]()
+    return lambda w, x: jnp.einsum("btk,kn->btn", x, w), normal(1, (32, 24))
+
+
+@pytest.mark.parametrize("name", ["linen", "nnx", "plain"])
+def test_closed_over_parameters_are_fused(name, recwarn):
+    apply, params = models_of_each_library(name)
+    params = fp8.quantize_params(apply, params, X)
+    closed = jax.jit(fp8.rewrite(lambda x: apply(params, x), strict=True))
+    assert_allclose(run_on_kernels(closed, X), apply(dequantized(params), X), atol=1e-5)
+    assert calls(closed, X, target="quantize") == 0 and " dot(" not in compiled(closed, X)
+    assert not [each for each in recwarn if "widening" in str(each.message)]
+
+
+@pytest.mark.parametrize("name", ["linen", "nnx", "plain"])
+def test_a_forgotten_rewrite_is_right_and_says_so(name):
+    apply, params = models_of_each_library(name)
+    params = fp8.quantize_params(apply, params, X)
+    with pytest.warns(UserWarning, match="widening a whole Fp8Array.*jax_fp8.rewrite"):
+        result = jax.jit(apply)(params, X)
+    assert_allclose(result, apply(dequantized(params), X), atol=1e-5)
+
+
+def test_linen_names_the_fix_and_not_the_checkpoint():
+    nn, errors = import_or_skip("flax.linen"), import_or_skip("flax.errors")
+    model = nn.Dense(24)
+    wide = model.init(KEY, X)
+    params = fp8.quantize_params(model.apply, wide, X)
+    closed_over = fp8.rewrite(lambda x: model.apply(params, x))
+    for attempt in lambda: model.apply(params, X), lambda: closed_over(X):
+        with pytest.raises(errors.ScopeParamShapeError, match=r"Fp8Array.*rewrite\(model.apply\)"):
+            attempt()
+    with pytest.raises(errors.ScopeParamShapeError, match="[Ii]nitializer"):
+        nn.Dense(7).apply(wide, X)
 
 
 def test_equinox():

@@ -11,6 +11,7 @@ import jax_fp8 as fp8
 from tests.support import (
     BF16,
     E4M3FN,
+    F32,
     assert_product,
     calls,
     f64,
@@ -118,3 +119,10 @@ def test_rows_past_the_last_group_set_no_scale(padding):
     x = jnp.full((3, 4), padding).at[0].set(1)
     y = fp8.ragged_dot(x, jnp.ones((2, 4, 2)), jnp.array([1, 0]), recipe="tensorwise")
     np.testing.assert_allclose(y, [[4, 4], [0, 0], [0, 0]], rtol=1e-6)
+
+
+def test_vmap_over_an_empty_batch():
+    experts, sizes = random_fp8(0, (2, 8, 5), (1, None, 1)), np.int32([1, 3])
+    for product in fp8.ragged_dot, fp8.rewrite(jax.lax.ragged_dot):
+        result = jax.vmap(product, (0, None, None))(np.zeros((0, 4, 8), F32), experts, sizes)
+        assert (result.shape, result.dtype) == ((0, 4, 5), F32)

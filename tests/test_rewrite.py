@@ -1,16 +1,20 @@
 """The rewriter through JAX's control flow and transformations, and what it reports."""
 
 import functools
+import gc
 import itertools
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
+from jax_fp8.rewriter import sources
 from tests.support import (
     BF16,
     E4M3FN,
@@ -302,3 +306,92 @@ def test_refs(transform):
     assert_allclose(actual, transform(accumulate)(X, W.dequantize()), rtol=1e-5, atol=1e-5)
     (dot,) = fp8.explain(accumulate)(X, W).dots
     assert dot.fused and not dot.epilogue and "jax.Ref" in dot.reason
+
+
+def in_custom_vmap(f):
+    wrapped = jax.custom_batching.custom_vmap(f)
+    wrapped.def_vmap(lambda size, batched, *args: (f(*args), True))
+    return wrapped
+
+
+def scaled_dot(x, w):
+    return lax.scaled_dot(x.astype(E4M3FN), w.astype(E4M3FN), preferred_element_type=F32)
+
+
+@pytest.mark.parametrize("inner", [jnp.dot, scaled_dot, jax.jit(jax.checkpoint(jnp.dot))])
+@pytest.mark.parametrize("before", [lambda w: w, jnp.sin], ids=["folds", "lost"])
+def test_a_dot_that_cannot_be_entered_is_listed_and_fails_strict(inner, before):
+    def function(x, w):
+        return in_custom_vmap(inner)(x, before(w))
+
+    (dot,) = fp8.explain(function)(X, W).dots
+    assert not dot.fused and "inside `custom_vmap_call`" in dot.reason
+    with pytest.raises(fp8.RewriteError, match="cannot enter"):
+        fp8.rewrite(function, strict=True)(X, W)
+
+
+def test_a_wide_dot_that_cannot_be_entered_is_only_listed():
+    def function(x, w):
+        return in_custom_vmap(jnp.dot)(x @ w, x.T)
+
+    assert [dot.fused for dot in fp8.explain(function)(X, W).dots] == [True, False]
+    assert calls(fp8.rewrite(function, strict=True), X, W) == 1
+
+
+@pytest.mark.parametrize("step", [lambda v: jnp.roll(v, 1, 0), lambda v: jnp.where(v > 0, v, -v)])
+def test_each_fold_is_tried_once(step, monkeypatch):
+    tried = Counter()
+    fold_step = sources.fold_step
+    monkeypatch.setattr(sources, "fold_step", lambda s: tried.update([s.node]) or fold_step(s))
+
+    def function(x, w):
+        v = jnp.concatenate([w, x])
+        for _ in range(12):
+            v = step(v)
+        return x @ v.T
+
+    assert_allclose(fp8.rewrite(function)(X, W), function(X, W.dequantize()), atol=1e-4)
+    assert len(tried) >= 12 and set(tried.values()) == {1}
+
+
+def live_bytes():
+    return sum(each.nbytes for each in jax.live_arrays())
+
+
+def thirty(step):
+    def function(x, w, probe):
+        y, kept = x @ w, []
+        for _ in range(30):
+            y = step(jnp.sin(y), kept)
+        return probe(y), kept
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda y, kept: y,
+        lambda y, kept: (y * 2).T.T * 3,
+        lambda y, kept: kept.append(y[0]) or y,
+        lambda y, kept: y * jnp.cos(y),
+    ],
+)
+def test_without_jit_arrays_are_freed_after_their_last_use(step):
+    x, peaks = jnp.asarray(normal(0, (4096, 24))), []
+    probe = Primitive("probe")
+    probe.def_abstract_eval(lambda aval: aval)
+    probe.def_impl(lambda y: peaks.append(live_bytes()) or y)
+    function = thirty(lambda y, kept: probe.bind(step(y, kept)))
+
+    gc.collect()
+    gc.disable()
+    try:
+        wide = W.dequantize()
+        before = live_bytes()
+        function(x, wide, probe.bind)
+        original, peaks[:] = max(peaks), []
+        fp8.rewrite(function)(x, W, probe.bind)
+        assert max(peaks) <= original and live_bytes() - before < x.nbytes
+    finally:
+        gc.enable()

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_fp8 import recipes
-from jax_fp8.array import Fp8Array, original, source_of, straight_through, to_operand
+from jax_fp8.array import Fp8Array, source_of, straight_through, to_operand
 from jax_fp8.blocks import replaced
 from jax_fp8.formats import F32, FLOATS, is_fp8, is_one_of, is_wide
 from jax_fp8.operand import Operand
@@ -23,6 +23,7 @@ from jax_fp8.primitives.frozen import freeze
 from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.recipes import Recipe
 from jax_fp8.replay import as_array, replay
+from jax_fp8.stand_ins import original
 
 RecipeLike = Recipe | str | None
 

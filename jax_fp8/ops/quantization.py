@@ -15,7 +15,6 @@ from jax_fp8.array import (
     Fp8Array,
     block_of_rank,
     from_operand,
-    original,
     packed_order,
     scale_of_rank,
     source_of,
@@ -24,6 +23,7 @@ from jax_fp8.array import (
 from jax_fp8.blocks import Blocks, broadcast_block
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.quantize import Quantize
+from jax_fp8.stand_ins import original
 
 
 def quantize(
@@ -114,7 +114,9 @@ def _convert(operand: Operand, dtype: np.dtype) -> Operand:
     # Above 2^127 a scale cannot double. Any code past FNUZ's range overflowed f32 there already.
     doubled, stuck = _doubled(scale)
     blocks = Blocks(stuck, operand.block, data.shape)
-    data = jnp.where(blocks.broadcastable(), _recode(data, values.astype(dtype)), halved)
+    everywhere = jnp.broadcast_to(blocks.broadcastable(), data.shape)
+    everywhere = compat.placed_as(everywhere, compat.partitions(jax.typeof(data)))
+    data = jnp.where(everywhere, _recode(data, values.astype(dtype)), halved)
     return operand.replace(data=data, scale=jnp.where(stuck, scale, doubled))
 
 

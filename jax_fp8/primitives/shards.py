@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fp8.blocks import Block, replaced
+from jax_fp8 import compat
+from jax_fp8.blocks import Block, replaced, shard_of_blocks
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.device import Device
 
@@ -81,13 +82,13 @@ class Shard:
 
     def localize(self, operand: Operand, axes: Axes) -> Operand:
         """Picks this device's part of a scale that is whole because shards cut its blocks."""
-        scale, fine = operand.scale, self.fine_block(axes)
-        for axis, ((label, size), step) in enumerate(zip(axes.steps(), fine, strict=True)):
+        scale = operand.scale
+        for axis, (label, size) in enumerate(axes.steps()):
             if scale is not None and size and self.cuts(label, size):
-                local = self.local_size(label)
-                starts = lax.axis_index(self.split[label]) * local + jnp.arange(0, local, step)
-                scale = jnp.take(scale, starts // size, axis, mode="clip")
-        return operand.replace(scale=scale, block=fine)
+                scale = shard_of_blocks(
+                    scale, axis, size, self.local_size(label), self.split[label]
+                )
+        return operand.replace(scale=scale, block=self.fine_block(axes))
 
     def merge(self, partial: Array, axes: Axes, reduce: Callable[[Array, Block], Array]) -> Array:
         """Finishes a reduction that this device made over `fine_block(axes)`."""
@@ -120,9 +121,7 @@ def choose_split(
             if label is None or label in split or size is None or entry is None:
                 continue
             taken = {axis for used in split.values() for axis in used}
-            free = tuple(
-                a for a in (entry if isinstance(entry, tuple) else (entry,)) if a not in taken
-            )
+            free = tuple(axis for axis in compat.mesh_axes(entry) if axis not in taken)
             if free and labels.sizes[label] % math.prod(mesh.shape[axis] for axis in free) == 0:
                 split[label] = free
     return Shard(device, mesh, labels, split)

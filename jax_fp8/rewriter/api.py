@@ -9,6 +9,7 @@ import jax
 from jax.extend import source_info_util
 
 from jax_fp8 import compat, recipes
+from jax_fp8.array import is_fp8_array
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
@@ -16,7 +17,7 @@ from jax_fp8.rewriter.equations import all_equations, touches_fp8
 from jax_fp8.rewriter.interpreter import interpret
 from jax_fp8.rewriter.report import DotReport, Report
 from jax_fp8.rewriter.settings import DotInfo, Settings
-from jax_fp8.rewriter.tracing import is_fp8_array, trace
+from jax_fp8.rewriter.tracing import trace
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,15 +32,13 @@ def _transformed(fn: Callable[P, R], settings: Settings) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> R:
-        freeze(
-            [x for x in jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array) if is_fp8_array(x)]
-        )
+        freeze(list(filter(is_fp8_array, jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array))))
         traced = trace(fn, args, kwargs)
         if settings.recipe is None and not touches_fp8(all_equations(traced.jaxpr)):
-            return traced.rebuild(
-                jax.core.eval_jaxpr(*compat.open_jaxpr(traced.jaxpr), *traced.args)
-            )
-        return traced.rebuild(run_rewritten(settings, traced.jaxpr, traced.args))
+            outputs = jax.core.eval_jaxpr(*compat.open_jaxpr(traced.jaxpr), *traced.args)
+        else:
+            outputs = run_rewritten(settings, traced.jaxpr, traced.args)
+        return traced.finish(outputs)
 
     return rewritten
 

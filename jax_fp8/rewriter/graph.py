@@ -88,12 +88,42 @@ def _is_plain_jit(params: dict[str, Any]) -> bool:
     return not has_shardings and not has_layouts(params)
 
 
+def _forwarded(node: Node, output: int) -> Var | None:
+    """The input that an output is, if every body passes it through.
+
+    Later uses then see a weight itself, and not a widened copy that came out of the body.
+    """
+    positions = set()
+    for body in node.bodies:
+        if not body.gives_results:
+            continue
+        inner = body.graph.input_positions.get(body.graph.outputs[output])
+        if inner is None:
+            return None
+        if output < len(body.carried):
+            is_same = inner == body.carried[output]
+        else:
+            is_same = node.name != "scan" or inner in body.sliced
+        if not is_same:
+            return None
+        positions.add(body.args[inner])
+    position = positions.pop()
+    if positions or node.inputs[position].aval != node.outputs[output].aval:
+        return None
+    if node.name in ("jit", "shard_map"):
+        kind = "shardings" if node.name == "jit" else "specs"
+        if node.params[f"in_{kind}"][position] != node.params[f"out_{kind}"][output]:
+            return None
+    return node.inputs[position]
+
+
 class Graph:
     def __init__(self, jaxpr: Any, name_stack: Any = None, *, keeps_derivatives: bool) -> None:
         """Unless it `keeps_derivatives`, calls with derivative rules of their own are inlined."""
         self._keeps_derivatives = keeps_derivatives
         self.nodes: list[Node] = []
         self.inputs = [Var(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+        self.input_positions = {var: i for i, var in enumerate(self.inputs)}
         self.constants: dict[Var, Any] = {}
         names = source_info_util.new_name_stack() if name_stack is None else name_stack
         self.outputs = self._add(jaxpr, self.inputs, names)
@@ -124,6 +154,8 @@ class Graph:
             else:
                 outputs = [Var(var.aval) for var in eqn.outvars]
                 self.nodes.append(Node(eqn, name, inputs, outputs, names, self._bodies(eqn)))
+                if self.nodes[-1].bodies:
+                    outputs = [_forwarded(self.nodes[-1], i) or v for i, v in enumerate(outputs)]
             known.update(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
 

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from jax_fp8 import recipes
+from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.blocks import permuted
 from jax_fp8.formats import is_wide
 from jax_fp8.movement import MOVEMENTS, move_lineage
 from jax_fp8.moves import Lineage
 from jax_fp8.ops.quantization import quantize_packed
+from jax_fp8.ops.sharding import shardings
 from jax_fp8.primitives.contraction import DOTS, Contraction
-from jax_fp8.recipes import Recipe
+from jax_fp8.recipes import Recipe, Spec
 from jax_fp8.rewriter.graph import Body, Graph, Node, Var
-from jax_fp8.rewriter.tracing import is_array, is_fp8_array, trace
+from jax_fp8.rewriter.tracing import trace
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,23 @@ class _Uses:
         return True
 
 
+def _quantized(weight: Any, spec: Spec, dot: _DotUse, prepack: bool) -> Fp8Array:
+    stacks = [axis for axis in range(weight.ndim) if axis not in dot.kept]
+    block = spec.block_for(weight.ndim, dot.contracting, stacks)
+    last = dot.contracting if prepack else ()
+
+    def quantize(x: Any) -> Fp8Array:
+        return quantize_packed(x, spec.dtype, block, None, spec.scale_dtype, last)
+
+    if not isinstance(weight, jax.ShapeDtypeStruct):
+        return quantize(weight)
+    abstract = jax.eval_shape(quantize, weight)
+    if weight.sharding is None:
+        return abstract
+    placed = jax.tree.broadcast(shardings(abstract, weight.sharding), abstract)
+    return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), abstract, placed)
+
+
 def quantize_params(
     fn: Callable[..., Any],
     params: Any,
@@ -143,36 +162,35 @@ def quantize_params(
     *args: Any,
     recipe: Recipe | str = "rowwise",
     where: Callable[[Candidate], bool] | None = None,
+    prepack: bool = True,
     **kwargs: Any,
 ) -> Any:
     """`params` with each weight of a dot in `fn(params, *args, **kwargs)` quantized and prepacked.
 
     By default a table that is also gathered from, such as a tied embedding, stays wide. `where`
     gets each candidate's `.path`, `.shape` and `.uses`, and decides instead.
+
+    With `prepack=False` the leaves keep the weights' own axes, for code that maps or shards them.
+    Abstract parameters, such as `jax.eval_shape`'s, give an abstract tree.
     """
     spec = recipes.resolve(recipe).weight
     pairs, tree = jax.tree.flatten_with_path(params, is_leaf=is_fp8_array)
     leaves = [leaf for _, leaf in pairs]
     traced = trace(fn, (params, *args), kwargs)
     views: list[_Views] = []
-    for i, leaf in enumerate(leaves):
+    for i, leaf in traced.inputs.items():
         if is_fp8_array(leaf):
-            views += [()] * len(jax.tree.leaves(leaf))
-        elif is_array(leaf):
-            is_matrix = is_wide(jnp.result_type(leaf)) and leaf.ndim >= 2
-            axes = tuple(frozenset([axis]) for axis in range(leaf.ndim))
-            views.append((_View(i, axes),) if is_matrix else ())
+            views += [(), ()]
+        elif i < len(leaves) and is_wide(jnp.result_type(leaf)) and leaf.ndim >= 2:
+            views.append((_View(i, tuple(frozenset([axis]) for axis in range(leaf.ndim))),))
+        else:
+            views.append(())
     uses = _Uses()
-    graph = Graph(traced.jaxpr, keeps_derivatives=False)
-    uses.follow(graph, [*views, *[()] * (len(traced.args) - len(views))])
+    uses.follow(Graph(traced.jaxpr, keeps_derivatives=False), views)
 
     for i, dot in uses.first_dot.items():
         path = jax.tree_util.keystr(pairs[i][0], simple=True, separator="/")
         candidate = Candidate(path, leaves[i].shape, frozenset(uses.kinds[i]))
         if where(candidate) if where else "gather" not in candidate.uses:
-            stacks = [axis for axis in range(leaves[i].ndim) if axis not in dot.kept]
-            block = spec.block_for(leaves[i].ndim, dot.contracting, stacks)
-            leaves[i] = quantize_packed(
-                leaves[i], spec.dtype, block, None, spec.scale_dtype, dot.contracting
-            )
+            leaves[i] = _quantized(leaves[i], spec, dot, prepack)
     return jax.tree.unflatten(tree, leaves)

@@ -2,79 +2,205 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_fp8.array import Fp8Array, standing_in, to_operand
+from jax_fp8 import compat
+from jax_fp8.array import is_fp8_array, to_operand
 from jax_fp8.primitives.quantize import dequantize
-from jax_fp8.rewriter.settings import RewriteError
+from jax_fp8.rewriter import state
+from jax_fp8.rewriter.graph import Graph
+from jax_fp8.stand_ins import standing_in
 
-
-def is_fp8_array(x: Any) -> bool:
-    return isinstance(x, Fp8Array)
+_NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    """A NumPy scalar is not, just as a Python number is not: it may be a static argument."""
+    return isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _may_be_static(x: Any) -> bool:
+    """Whether it is a mask or an index whose value is known."""
+    is_known = isinstance(x, np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_known and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer))
+
+
+class _Output(NamedTuple):
+    """Stands for the jaxpr's output at this position."""
+
+    position: int
+
+
+class _Changed(NamedTuple):
+    """An argument's object as the function left it. Leaves are `_Output`s or known values."""
+
+    original: Any
+    tree: Any
+    leaves: dict[Any, Any]  # By path.
+    # For each path whose change must be kept, whether its value is also a bare result.
+    unsaved: dict[Any, bool]
 
 
 @dataclass(frozen=True)
 class Traced:
     jaxpr: Any
-    args: list[Any]  # Arrays, with each Fp8Array as its data and its scale.
-    rebuild: Callable[[Sequence[Any]], Any]  # From the jaxpr's outputs to the function's result.
+    # The arguments' leaves that are the jaxpr's inputs, by position among all of their leaves.
+    inputs: dict[int, Any]
+    _tree: Any
+    _results: list[Any]
+    _changed: list[_Changed]
 
+    @property
+    def args(self) -> list[Any]:
+        """The jaxpr's inputs. An Fp8Array is two: its data and its scale."""
+        return jax.tree.leaves(self.inputs)
 
-def _objects_in(tree: Any) -> list[Any]:
-    """The pytree nodes that are not plain containers. Only they can hold state."""
-    plain = (dict, list, tuple, type(None))
-    return jax.tree.leaves(tree, is_leaf=lambda x: not isinstance(x, plain))
+    def finish(self, outputs: Sequence[Any]) -> Any:
+        """The function's result from the jaxpr's outputs. Changed arguments are updated."""
 
+        def filled(leaf: Any) -> Any:
+            return outputs[leaf.position] if isinstance(leaf, _Output) else leaf
 
-def _check_no_lost_state(
-    objects: Sequence[Any], before: Sequence[Any], outputs: Sequence[Any]
-) -> None:
-    """The function sees copies of its arguments, so a change to one must come back as a result."""
-    kept = {id(leaf) for leaf in (*before, *outputs)}
-    for each in objects:
-        for path, leaf in jax.tree.leaves_with_path(each):
-            if is_array(leaf) and id(leaf) not in kept:
-                raise RewriteError(
-                    f"the function changes {type(each).__name__}{jax.tree_util.keystr(path)} in "
-                    "place, and that change would be lost. Return the new state; with Flax NNX, "
-                    "use nnx.split and nnx.merge around the function."
-                )
+        changes = [
+            state.Change(each.original, path, filled(each.leaves[path]), is_returned)
+            for each in self._changed
+            for path, is_returned in each.unsaved.items()
+        ]
+        if changes:
+            updated = [
+                (each.original, each.tree.unflatten(map(filled, each.leaves.values())))
+                for each in self._changed
+            ]
+            state.keep_changes(changes, updated)
+        return self._tree.unflatten(map(filled, self._results))
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
     """Fp8Array leaves reach `function` dequantized. Leaves that are not arrays stay as they are."""
-    leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_fp8_array)
-    dynamic = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf) or is_fp8_array(leaf)}
-    results: dict[str, Any] = {}
+    leaves = jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array)
+    inputs = {i: x for i, x in enumerate(leaves) if is_array(x) or is_fp8_array(x)}
+    try:
+        return _Tracing(function, (args, kwargs), inputs).run()
+    except _NEEDS_A_VALUE:
+        # Without jit, the function itself could have read a mask's or an index's value.
+        fewer = {i: x for i, x in inputs.items() if not _may_be_static(x)}
+        if len(fewer) == len(inputs):
+            raise
+    return _Tracing(function, (args, kwargs), fewer).run()
 
-    def flat(values: dict[int, Any]) -> list[Any]:
-        wide = {i: dequantize(to_operand(x)) for i, x in values.items() if is_fp8_array(x)}
-        seen = [wide.get(i, values.get(i, leaf)) for i, leaf in enumerate(leaves)]
-        call_args, call_kwargs = jax.tree.unflatten(tree, seen)
-        objects = _objects_in((call_args, call_kwargs))
-        with standing_in([(x, values[i]) for i, x in wide.items()]):
-            outputs, results["tree"] = jax.tree.flatten(function(*call_args, **call_kwargs))
-        _check_no_lost_state(objects, seen, outputs)
-        unchanged = {id(x): leaves[i] for i, x in wide.items()}
-        results["known"] = {
-            i: unchanged.get(id(x), x)
-            for i, x in enumerate(outputs)
-            if id(x) in unchanged or not is_array(x)
+
+class _Tracing:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Any, inputs: dict[int, Any]
+    ) -> None:
+        self.function, self.arguments, self.inputs = function, arguments, inputs
+        # The tracers that the jaxpr returns, and the position of each by its id.
+        self.outputs: list[Any] = []
+        self.positions: dict[int, int] = {}
+        # For each leaf that was replaced: its output, that of its earlier value, and the caller's.
+        self.replacements: list[tuple[int, int, Any]] = []
+
+    def run(self) -> Traced:
+        jaxpr = jax.make_jaxpr(self._call)(self.inputs)
+        if self.replacements:
+            jaxpr = self._without_idle_replacements(jaxpr)
+        for each in self.changed:
+            paths = [path for path, leaf in each.leaves.items() if isinstance(leaf, _Output)]
+            state.refuse_shared_variables(each.original, paths, self.arguments)
+        changed = [each for each in self.changed if each.unsaved]
+        return Traced(jaxpr, self.inputs, self.tree, self.results, changed)
+
+    def _call(self, inputs: dict[int, Any]) -> list[Any]:
+        leaves, tree = jax.tree.flatten(self.arguments, is_leaf=is_fp8_array)
+        wide = {i: dequantize(to_operand(x)) for i, x in inputs.items() if is_fp8_array(x)}
+        # An Fp8Array that is returned as it came stays one.
+        self.fp8_arrays = {id(x): leaves[i] for i, x in wide.items()}
+        seen = [wide.get(i, inputs.get(i, leaf)) for i, leaf in enumerate(leaves)]
+        args, kwargs = copies = jax.tree.unflatten(tree, seen)
+        objects = zip(state.objects_in(self.arguments), state.objects_in(copies), strict=True)
+        watched = [(*pair, state.leaves_by_path(pair[1])) for pair in objects if _is_node(pair[1])]
+
+        with standing_in([(x, inputs[i]) for i, x in wide.items()]):
+            result = self.function(*args, **kwargs)
+
+        results, self.tree = jax.tree.flatten(result)
+        self.results = [self._refer_to(x) for x in results]
+        nodes = [each for each in state.objects_in(result) if _is_node(each)]
+        in_objects, returned = set(map(id, jax.tree.leaves(nodes))), set(map(id, results))
+        changed = [self._compare(*each, in_objects, returned) for each in watched]
+        self.changed = [each for each in changed if each is not None]
+        # A tracer must not outlive its trace.
+        outputs, self.outputs = self.outputs, []
+        return outputs
+
+    def _refer_to(self, x: Any) -> Any:
+        if id(x) in self.fp8_arrays or not is_array(x):
+            return self.fp8_arrays.get(id(x), x)
+        return _Output(self._position_of(x))
+
+    def _position_of(self, x: Any) -> int:
+        if id(x) not in self.positions:
+            self.positions[id(x)] = len(self.outputs)
+            self.outputs.append(x)
+        return self.positions[id(x)]
+
+    def _compare(
+        self,
+        original: Any,
+        copy: Any,
+        before: dict[Any, Any],
+        in_objects: set[int],
+        returned: set[int],
+    ) -> _Changed | None:
+        after = state.leaves_by_path(copy)
+        replaced = [path for path, x in after.items() if is_array(x) and x is not before.get(path)]
+        if not replaced:
+            return None
+        callers = state.leaves_by_path(original)
+        leaves = {p: callers[p] if x is before.get(p, self) else x for p, x in after.items()}
+        for path in replaced:
+            position = self._position_of(after[path])
+            leaves[path] = _Output(position)
+            if is_array(before.get(path)):
+                self.replacements.append((position, self._position_of(before[path]), callers[path]))
+        unsaved = {p: id(after[p]) in returned for p in replaced if id(after[p]) not in in_objects}
+        return _Changed(original, jax.tree.structure(copy, is_leaf=is_fp8_array), leaves, unsaved)
+
+    def _without_idle_replacements(self, closed: Any) -> Any:
+        """`nnx.jit` and its like put a new tracer in every variable, changed or not."""
+        variables = Graph(closed, keeps_derivatives=False).outputs
+        idle = {
+            new: callers
+            for new, old, callers in self.replacements
+            if variables[new] is variables[old]
         }
-        return [x for i, x in enumerate(outputs) if i not in results["known"]]
+        kept: dict[int, int] = {}
 
-    def rebuild(computed: Sequence[Any]) -> Any:
-        known, rest = results["known"], iter(computed)
-        count = results["tree"].num_leaves
-        return results["tree"].unflatten(
-            [known[i] if i in known else next(rest) for i in range(count)]
-        )
+        def renumbered(leaf: Any) -> Any:
+            if not isinstance(leaf, _Output):
+                return leaf
+            if leaf.position in idle:
+                return idle[leaf.position]
+            return _Output(kept.setdefault(leaf.position, len(kept)))
 
-    return Traced(jax.make_jaxpr(flat)(dynamic), jax.tree.leaves(dynamic), rebuild)
+        self.results = [renumbered(leaf) for leaf in self.results]
+        for each in self.changed:
+            for path, leaf in each.leaves.items():
+                each.leaves[path] = renumbered(leaf)
+                if not isinstance(each.leaves[path], _Output):
+                    each.unsaved.pop(path, None)
+
+        def fewer_outputs(inputs: dict[int, Any]) -> list[Any]:
+            outputs = jax.core.eval_jaxpr(*compat.open_jaxpr(closed), *jax.tree.leaves(inputs))
+            return [outputs[position] for position in kept]
+
+        return jax.make_jaxpr(fewer_outputs)(self.inputs)
+
+
+def _is_node(x: Any) -> bool:
+    """Whether it is an object with leaves of its own."""
+    return not is_array(x) and not is_fp8_array(x) and not jax.tree_util.all_leaves([x])

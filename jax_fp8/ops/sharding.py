@@ -1,0 +1,71 @@
+"""Turns a wide model's shardings into those of its FP8 leaves."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from jax_fp8 import compat
+from jax_fp8.array import Fp8Array, is_fp8_array, stored_order, with_placements
+from jax_fp8.blocks import permuted
+
+
+def shardings(params8: Any, wide_shardings: Any, *, mesh: Any = None) -> Any:
+    """The shardings or specs that the wide model uses, as a tree that fits `params8`'s leaves.
+
+    `wide_shardings` may be a prefix of the tree. Data is split along the same logical axes. A
+    scale follows where the shards are whole blocks, and is replicated elsewhere. For bare specs
+    that depends on the mesh: `mesh`, or else the context's, or else the one that the array is on.
+    """
+
+    def of_subtree(path: Any, wide: Any, subtree: Any) -> Any:
+        def of_leaf(rest: Any, leaf: Any) -> Any:
+            if not is_fp8_array(leaf):
+                return wide
+            return _of_array(leaf, wide, mesh, jax.tree_util.keystr((*path, *rest)))
+
+        return jax.tree.map_with_path(of_leaf, subtree, is_leaf=is_fp8_array)
+
+    def is_placement(x: Any) -> bool:
+        return x is None or is_fp8_array(x)
+
+    return jax.tree.map_with_path(of_subtree, wide_shardings, params8, is_leaf=is_placement)
+
+
+def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
+    if wide is None or isinstance(wide, jax.sharding.SingleDeviceSharding | jax.Device):
+        return wide
+    if not isinstance(wide, NamedSharding | jax.P):
+        raise TypeError(
+            f"params8{name} needs the wide array's NamedSharding or PartitionSpec; "
+            f"got {type(wide).__name__}"
+        )
+    spec = wide.spec if isinstance(wide, NamedSharding) else wide
+    if len(spec) > q.ndim:
+        raise ValueError(f"params8{name} has shape {q.shape}, which is too few axes for {spec}")
+    mesh = wide.mesh if isinstance(wide, NamedSharding) else _mesh_for(q, mesh)
+    entries = (*spec, *(None,) * (q.ndim - len(spec)))
+    unknown = {axis for entry in entries for axis in compat.mesh_axes(entry)} - set(mesh.axis_names)
+    if unknown and not mesh.empty:
+        raise ValueError(f"params8{name} has {spec}, but the mesh's axes are {mesh.axis_names}")
+
+    order, scale_shape = stored_order(q), jax.tree.leaves(q)[1].shape
+    data_spec, scale_spec = permuted(entries, order), []
+    for axis, entry, scales in zip(order, data_spec, scale_shape, strict=True):
+        # Without a mesh, JAX will say so if whole blocks do not divide among the devices.
+        count = 1 if mesh.empty else math.prod(mesh.shape[a] for a in compat.mesh_axes(entry))
+        size = q.block[axis] if q.block else 1
+        follows = scales > 1 and size is not None and q.shape[axis] % (size * count) == 0
+        scale_spec.append(entry if follows else None)
+
+    def placed(entries: Any) -> Any:
+        stored = spec.update(partitions=tuple(entries))
+        return wide.update(spec=stored) if isinstance(wide, NamedSharding) else stored
+
+    return with_placements(q, placed(data_spec), placed(scale_spec), data_spec)
+
+
+def _mesh_for(q: Fp8Array, given: Any) -> Any:
+    mesh = jax.sharding.get_abstract_mesh() if given is None else given
+    return jax.typeof(jax.tree.leaves(q)[0]).sharding.mesh if mesh.empty else mesh
