@@ -1,10 +1,10 @@
-"""What `rewrite` adds to tracing and compiling an unrolled GPT-2, at several depths."""
+"""What `rewrite` adds to tracing and compiling unrolled models, at several depths."""
 
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from benchmarks.timing import print_table
 from examples.gpt2_model import Config, empty_cache, forward, make_params, random_tensors
 
 DEPTHS = (12, 48, 192)
+DEEPEST = 1000
 ROUNDS = 3
 
 
@@ -27,25 +28,61 @@ def cold_seconds(function: Callable[..., Any], *args: Any) -> tuple[float, float
     return middle - start, time.perf_counter() - middle
 
 
-def row(layers: int) -> tuple[Any, ...]:
+def trace_seconds(function: Callable[..., Any], *args: Any) -> tuple[float, float]:
+    """To trace, and to lower."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    traced = jax.jit(function).trace(*args)
+    middle = time.perf_counter()
+    traced.lower()
+    return middle - start, time.perf_counter() - middle
+
+
+def medians(seconds: Callable[..., Any], stock: Sequence[Any], ours: Sequence[Any]) -> list[Any]:
+    """Each case is a function and its arguments."""
+    return np.median([[seconds(*stock), seconds(*ours)] for _ in range(ROUNDS)], axis=0).tolist()
+
+
+def cases(function: Callable[..., Any], params: Any, *inputs: Any) -> tuple[Any, Any]:
+    params8 = fp8.quantize_params(function, params, *inputs)
+    return (function, params, *inputs), (fp8.rewrite(function, strict=True), params8, *inputs)
+
+
+def gpt2(layers: int) -> tuple[Any, Any]:
     config = Config(layers, heads=4, width=128, vocabulary=512)
     params = make_params(random_tensors(config), config, jnp.float32, stacked=False)
     inputs = jnp.arange(16), empty_cache(config, 16, stacked=False), jnp.int32(0)
-    cases = (
-        functools.partial(cold_seconds, forward, params, *inputs),
-        functools.partial(
-            cold_seconds,
-            fp8.rewrite(forward, strict=True),
-            fp8.quantize_params(forward, params, *inputs),
-            *inputs,
-        ),
-    )
-    stock, ours = np.median([[case() for case in cases] for _ in range(ROUNDS)], axis=0).tolist()
+    return cases(forward, params, *inputs)
+
+
+def linen_mlp(layers: int) -> tuple[Any, Any]:
+    model = nn.Sequential([step for _ in range(layers) for step in (nn.Dense(64), nn.gelu)])
+    x = jnp.ones((4, 64))
+    return cases(model.apply, model.init(jax.random.key(0), x), x)
+
+
+def tracing_row(model: Callable[[int], tuple[Any, Any]]) -> tuple[Any, ...]:
+    stock, ours = medians(trace_seconds, *model(DEEPEST))
+    return model.__name__, *stock, *ours, ours[0] / stock[0] - 1, sum(ours) / sum(stock) - 1
+
+
+def row(layers: int) -> tuple[Any, ...]:
+    stock, ours = medians(cold_seconds, *gpt2(layers))
     added = ours[0] - stock[0]
     return layers, *stock, *ours, added / layers * 1e3, added / sum(stock), sum(ours) / sum(stock)
 
 
 def main() -> None:
+    columns = (
+        "model",
+        "stock trace, s",
+        "stock lower, s",
+        "rewritten trace, s",
+        "rewritten lower, s",
+        "added to tracing",
+        "added to both",
+    )
+    print_table(f"{DEEPEST} layers", columns, [tracing_row(linen_mlp), tracing_row(gpt2)])
     headings = (
         "layers",
         "stock trace, s",

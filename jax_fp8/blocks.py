@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def permuted(values: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
-    return tuple(values[i] for i in order)
+    return tuple([values[i] for i in order])
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -146,7 +146,8 @@ class Blocks:
 
     @classmethod
     def broadcast(cls, values: Array, shape: Shape) -> "Blocks":
-        values = lax.expand_dims(values, range(len(shape) - values.ndim))
+        if values.ndim < len(shape):
+            values = lax.expand_dims(values, range(len(shape) - values.ndim))
         return cls(values, broadcast_block(values.shape), shape)
 
     def refine(self, block: Block) -> "Blocks":
@@ -167,6 +168,8 @@ class Blocks:
 
     def broadcastable(self) -> Array:
         """The smallest array that broadcasts to this one."""
+        if set(self.block) <= {1, None}:
+            return self.values
         return self.dense_along([i for i, n in enumerate(self.values.shape) if n != 1]).values
 
     def varies_along(self, axes: Sequence[int]) -> bool:

@@ -29,7 +29,8 @@ def varying_as(aval: Any, sources: Sequence[Any]) -> Any:
 
 def partitions(aval: Any) -> tuple[Any, ...]:
     """The explicit mesh axes of each array axis."""
-    return (*aval.sharding.spec.partitions, *(None,) * aval.ndim)[: aval.ndim]
+    ndim = len(aval.shape)
+    return (*aval.sharding.spec.partitions, *(None,) * ndim)[:ndim]
 
 
 def mesh_axes(entry: Any) -> tuple[Any, ...]:

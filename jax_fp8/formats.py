@@ -21,6 +21,9 @@ WIDE: tuple[np.dtype, ...] = (BF16, F16, F32)
 FLOATS = (*FP8, *WIDE)
 SCALES: tuple[np.dtype, ...] = (*WIDE, E8M0)
 
+# Each dtype has a class of its own, and comparing classes is much the quicker.
+_FP8_TYPES = frozenset(map(type, FP8))
+
 _SHORT_NAMES = {BF16: "bf16", F16: "f16", F32: "f32", E8M0: "e8m0"}
 
 
@@ -30,7 +33,7 @@ def is_one_of(dtype: Any, choices: tuple[np.dtype, ...]) -> bool:
 
 
 def is_fp8(dtype: Any) -> bool:
-    return is_one_of(dtype, FP8)
+    return type(dtype) in _FP8_TYPES
 
 
 def is_wide(dtype: Any) -> bool:

@@ -413,7 +413,7 @@ def test_jax_scaled_products(name):
 def test_exp2_is_accurate_over_its_whole_range():
     x = np.linspace(-125, 125, 4001, dtype=F32)[:, None]
     function = fp8.rewrite(lambda x, w: jnp.exp2(x @ w))
-    one = fp8.Fp8Array(np.ones((1, 1), FP8[0]), 1.0)
+    one = fp8.Fp8Array(np.ones((1, 1), E5M2), 1.0)
     assert fp8.explain(function)(x, one).dots[0].epilogue == ("pow",)
     np.testing.assert_allclose(f64(function(x, one)), np.exp2(f64(x)), rtol=2**-22)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_fp8 import compat
@@ -170,7 +169,7 @@ def _read_our_dot(step: Step) -> _Written:
 
 def with_arrays(operand: Operand) -> Operand:
     """From an Operand whose leaves are Values."""
-    return jax.tree.map(lambda value: jnp.asarray(sources.array_of(value)), operand)
+    return jax.tree.map(sources.jax_array_of, operand)
 
 
 def _read_scaled_dot(step: Step) -> _Written | str:
@@ -184,9 +183,9 @@ def _read_scaled_dot(step: Step) -> _Written | str:
         block = tuple(max(n // max(m, 1), 1) for n, m in zip(value.shape, scale.shape, strict=True))
         if not is_one_of(value.dtype, FLOATS) or grid_shape(value.shape, block) != scale.shape:
             return refusal
-        grid = jnp.asarray(sources.array_of(scale))
+        grid = sources.jax_array_of(scale)
         grid = grid.astype(BF16) if is_fp8(grid.dtype) else grid
-        operand = Operand.of(jnp.asarray(sources.array_of(value))).replace(dtype=step.output.dtype)
+        operand = Operand.of(sources.jax_array_of(value)).replace(dtype=step.output.dtype)
         spelled.append(operand.with_scales(Blocks(grid, block, value.shape)))
     contracting, batch = step.params.get("dimension_numbers", (((2,), (2,)), ((0,), (0,))))
     pairs = [(tuple(lhs), tuple(rhs)) for lhs, rhs in (contracting, batch)]

@@ -16,6 +16,11 @@ from jax_fp8 import compat
 from jax_fp8.blocks import Shape
 from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES, inner_equations
 
+_PLAIN_CALLS = ("closed_call", "eval_jaxpr")
+_CALLS = frozenset(
+    (*_PLAIN_CALLS, *CUSTOM_DERIVATIVES, "jit", "scan", "while", "cond", "remat2", "shard_map")
+)
+
 
 class Var:
     __slots__ = ("aval", "dtype", "shape", "uses")
@@ -143,28 +148,37 @@ class Graph:
             return self._constant(var.aval, var.val) if isinstance(var, Literal) else known[var]
 
         for eqn in jaxpr.eqns:
-            if self._keeps_derivatives and compat.is_new_remat(eqn):
-                eqn = compat.as_classic_remat(eqn)
             name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
-            names = name_stack + eqn.source_info.name_stack
-            if (callee := self._callee_to_inline(eqn, inputs)) is not None:
-                if name == "jit":
-                    names = names.extend(eqn.params["name"])
-                outputs = self._add(callee, inputs, names)
-            else:
+            own = eqn.source_info.name_stack
+            names = name_stack + own if name_stack else own
+            if name not in _CALLS:
                 outputs = [Var(var.aval) for var in eqn.outvars]
-                self.nodes.append(Node(eqn, name, inputs, outputs, names, self._bodies(eqn)))
-                if self.nodes[-1].bodies:
-                    outputs = [_forwarded(self.nodes[-1], i) or v for i, v in enumerate(outputs)]
+                self.nodes.append(Node(eqn, name, inputs, outputs, names))
+            else:
+                outputs = self._add_call(eqn, inputs, names)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
+
+    def _add_call(self, eqn: Any, inputs: list[Var], names: Any) -> list[Var]:
+        if self._keeps_derivatives and compat.is_new_remat(eqn):
+            eqn = compat.as_classic_remat(eqn)
+        name = eqn.primitive.name
+        if (callee := self._callee_to_inline(eqn, inputs)) is not None:
+            inner = names.extend(eqn.params["name"]) if name == "jit" else names
+            return self._add(callee, inputs, inner)
+        outputs = [Var(var.aval) for var in eqn.outvars]
+        node = Node(eqn, name, inputs, outputs, names, self._bodies(eqn))
+        self.nodes.append(node)
+        if not node.bodies:
+            return outputs
+        return [_forwarded(node, i) or var for i, var in enumerate(outputs)]
 
     def _callee_to_inline(self, eqn: Any, inputs: Sequence[Var]) -> Any:
         name = eqn.primitive.name
         if name == "jit":
             stays = not _is_plain_jit(eqn.params) or self._shields_a_rule(eqn, inputs)
             return None if stays else eqn.params["jaxpr"]
-        if name in ("closed_call", "eval_jaxpr"):
+        if name in _PLAIN_CALLS:
             return eqn.params["call_jaxpr"]
         if name in CUSTOM_DERIVATIVES and not self._keeps_derivatives:
             return eqn.params.get("call_jaxpr") or compat.expansion(eqn)

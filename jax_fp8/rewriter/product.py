@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -50,6 +51,15 @@ def _split_side(side: Array, parts: Sequence[Shape]) -> Array:
     return side.reshape(shape)
 
 
+def _lie_alike(a: Any, b: Any) -> bool:
+    """Whether arrays of these types are split across the same devices in the same way."""
+    if a is b:
+        return True
+    is_sharded = compat.is_sharded(a) or compat.is_sharded(b)
+    same_shards = not is_sharded or compat.partitions(a) == compat.partitions(b)
+    return same_shards and a.manual_axis_type == b.manual_axis_type
+
+
 class Product:
     """The jaxpr may see the product reshaped and transposed. `view` lists, for each axis that it
     sees, the product's axes that make it up; sides are kept in the product's own axes."""
@@ -75,11 +85,12 @@ class Product:
 
     def _hold(self, value: Value, name: str) -> None:
         self.names[value], value.pending = name, self
+        self.seen_shape = value.shape
         self.program.note_dtype(value.dtype)
 
     @property
-    def _seen_shape(self) -> Shape:
-        return tuple(math.prod(permuted(self.shape, axes)) for axes in self.view)
+    def _is_seen_as_it_is(self) -> bool:
+        return self.view == [[axis] for axis in range(len(self.shape))]
 
     @property
     def _order(self) -> list[int]:
@@ -88,7 +99,9 @@ class Product:
 
     def absorb(self, step: Step, output: Value) -> bool:
         """Takes the step into the kernel call, if it can."""
-        if step.node.defers_sums or any(value in self.absmaxes for value in step.inputs):
+        if any(value in self.absmaxes for value in step.inputs):
+            return False
+        if not self.aval.sharding.mesh.empty and step.node.defers_sums:
             return False
         self.names = {value: name for value, name in self.names.items() if value.uses}
         held = (*self.names, *self.absmaxes)
@@ -117,12 +130,7 @@ class Product:
             self.magnitudes.add(output.var)
 
     def _absorb_elementwise(self, step: Step, output: Value) -> bool:
-        aval = output.var.aval
-        same_place = aval.manual_axis_type == self.aval.manual_axis_type and (
-            compat.partitions(aval) == compat.partitions(self.aval)
-            or not (compat.is_sharded(aval) or compat.is_sharded(self.aval))
-        )
-        if output.shape != self._seen_shape or not same_place:
+        if output.shape != self.seen_shape or not _lie_alike(output.var.aval, self.aval):
             return False
         program = self.program.copy()
         inputs = [self.names.get(each) or self._side(program, step, each) for each in step.inputs]
@@ -136,7 +144,7 @@ class Product:
     def _side(self, program: Program, step: Step, value: Value) -> str:
         if (constant := sources.constant_of(value)) is not None:
             return program.constant(constant)
-        seen = self._seen_shape
+        seen = self.seen_shape
         is_whole = value.shape == seen and not value.made_by("broadcast_in_dim")
         with step.node.context():
             operand = sources.try_operand_of(value) if is_whole else None
@@ -150,6 +158,8 @@ class Product:
             return program.side(value.var, self._in_own_axes(array))
 
     def _in_own_axes(self, array: Array) -> Array:
+        if self._is_seen_as_it_is:
+            return array
         varying = {
             axis for axes, n in zip(self.view, array.shape, strict=True) if n != 1 for axis in axes
         }
@@ -278,7 +288,7 @@ class Product:
         with self.node.context():
             self.record(op, args)
             for value, result in zip(wanted, op.bind(args), strict=True):
-                if value not in self.absmaxes:
+                if value not in self.absmaxes and not self._is_seen_as_it_is:
                     result = lax.reshape(lax.transpose(result, self._order), value.shape)
                 value.array = result
         for value in names:

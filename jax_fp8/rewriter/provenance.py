@@ -72,31 +72,30 @@ def _follow(graph: Graph, inputs: Sequence[Provenance], found: Provenances) -> l
             passed = [each._replace(from_product=False) for each in given]
             found.update(zip(node.outputs, passed, strict=True))
         else:
-            found.update((var, _through_step(node, given, var)) for var in node.outputs)
+            for var in node.outputs:
+                found[var] = _through_step(node, given, var)
     return [found[var] for var in graph.outputs]
 
 
 def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance:
-    fed = [each for each in inputs if each.from_fp8]
-    folds = node.name in FOLDING_STEPS
-    from_fp8 = is_fp8(output.dtype) or node.name == "fp8_dequantize" or (folds and bool(fed))
-    from_product = _continues_product(node, inputs, output)
-    only_activations = bool(fed) and all(each.is_activation for each in fed)
+    # One plain loop, because this runs for every equation of a model.
+    is_fed, has_weight, is_tangent, lost_at = False, False, False, None
+    for each in inputs:
+        is_fed |= each.from_fp8
+        has_weight |= each.is_fp8_weight
+        is_tangent |= each.is_tangent
+        lost_at = lost_at or each.lost_at
 
-    lost_at = next((each.lost_at for each in inputs if each.lost_at), None)
-    if lost_at is None and fed and not (folds or only_activations):
+    folds = node.name in FOLDING_STEPS
+    from_fp8 = is_fp8(output.dtype) or node.name == "fp8_dequantize" or (folds and is_fed)
+    from_product = _continues_product(node, inputs, output)
+    if lost_at is None and has_weight and not folds:
         lost_at = node
     if lost_at is not None and (from_product or not _carries_values(node, output)):
         lost_at = None
-
-    return Provenance(
-        from_fp8=from_fp8,
-        is_activation=node.name == "gather" or only_activations or from_product,
-        lost_at=lost_at,
-        from_product=from_product,
-        is_input=node.name in _VIEWS and inputs[0].is_input,
-        is_tangent=any(each.is_tangent for each in inputs),
-    )
+    is_activation = node.name == "gather" or from_product or (is_fed and not has_weight)
+    is_input = node.name in _VIEWS and inputs[0].is_input
+    return Provenance(from_fp8, is_activation, lost_at, from_product, is_input, is_tangent)
 
 
 def _continues_product(node: Node, inputs: Sequence[Provenance], output: Var) -> bool:
@@ -104,9 +103,10 @@ def _continues_product(node: Node, inputs: Sequence[Provenance], output: Var) ->
         return node.name == "fp8_dot" or any(each.from_fp8 for each in inputs)
     if node.name == "transpose" or node.name in RESHAPES:
         return inputs[0].from_product
-    pairs = zip(inputs, node.inputs, strict=True)
-    has_product = any(each.from_product and var.shape == output.shape for each, var in pairs)
-    return has_product and can_translate(node)
+    for each, var in zip(inputs, node.inputs, strict=True):
+        if each.from_product and var.shape == output.shape:
+            return can_translate(node)
+    return False
 
 
 def _carries_values(node: Node, output: Var) -> bool:

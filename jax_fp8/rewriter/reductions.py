@@ -1,6 +1,5 @@
 """Sends reductions over FP8, and handwritten quantization, to their targets."""
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8 import compat
@@ -30,7 +29,7 @@ def reduction(settings: Settings, step: Step) -> list[Array] | None:
         kind, value = "absmax", magnitude.inputs[0]
     x = sources.try_operand_of(value)
     if x is None and kind == "absmax" and is_one_of(_before_casts(value).dtype, (BF16, F16)):
-        x = Operand.of(jnp.asarray(sources.array_of(_before_casts(value))))
+        x = Operand.of(sources.jax_array_of(_before_casts(value)))
     # A scale as large as the data leaves nothing to reduce in codes.
     if x is None or (x.scale is not None and x.scale.shape == x.stored_shape and x.scale.size != 1):
         return None

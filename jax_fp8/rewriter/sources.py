@@ -4,6 +4,7 @@ A product asks for its inputs as FP8 operands or as small arrays. Only a use tha
 itself runs the deferred steps as they were written. Each answer is remembered, failures too.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,12 @@ def array_of(value: Value) -> Array:
     return value.array
 
 
+def jax_array_of(value: Value) -> Array:
+    """A jaxpr's constants may be Python's or NumPy's."""
+    array = array_of(value)
+    return array if isinstance(array, jax.Array) else jnp.asarray(array)
+
+
 def _make_array(value: Value) -> Array:
     step = value.step
     if step is None:
@@ -88,14 +95,15 @@ def forget_step(value: Value) -> None:
 
 def constant_of(value: Value) -> float | None:
     """The number that fills the value, if it is known while tracing."""
-    if step := value.made_by(*_KEEP_CONSTANTS):
+    step = value.step
+    if step is not None and step.name in _KEEP_CONSTANTS:
         inner = constant_of(step.inputs[0])
         keeps_value = is_one_of(value.dtype, FLOATS) or value.dtype == step.inputs[0].dtype
         if inner is None or not keeps_value:
             return None
         with np.errstate(over="ignore"):
             return float(np.array(-inner if step.name == "neg" else inner).astype(value.dtype))
-    if value.step is None and value.shape == () and not isinstance(value.array, jax.Array | None):
+    if step is None and value.shape == () and not isinstance(value.array, jax.Array | None):
         return None if np.iscomplexobj(value.array) else float(value.array)
     return None
 
@@ -104,10 +112,17 @@ def is_kernel_dtype(dtype: Any) -> bool:
     return is_one_of(dtype, (*FLOATS, E8M0, BOOL))
 
 
+def _only_adds_axes(step: Step) -> bool:
+    """As to a bias. Then the step as it was written is the quickest to trace."""
+    if step.name != "broadcast_in_dim" or step.inputs[0].step is not None:
+        return False
+    return math.prod(step.inputs[0].shape) == math.prod(step.output.shape)
+
+
 def _blocks_of(value: Value, keep_rounding: bool) -> Blocks:
     step = value.step
-    if step is None:
-        return Blocks.broadcast(jnp.asarray(array_of(value)), value.shape)
+    if step is None or _only_adds_axes(step):
+        return Blocks.broadcast(jax_array_of(value), value.shape)
     inner, is_sharded = step.inputs[0], compat.is_sharded(value.var.aval)
     if step.name == "convert_element_type" and not is_sharded:
         blocks = _blocks_of(inner, keep_rounding)
@@ -120,9 +135,9 @@ def _blocks_of(value: Value, keep_rounding: bool) -> Blocks:
     if route is not None and not is_sharded:
         return movement.move_blocks(route, _blocks_of(inner, keep_rounding))
     if route is not None and step.name == "broadcast_in_dim":
-        whole = Blocks.broadcast(jnp.asarray(array_of(inner)), inner.shape)
+        whole = Blocks.broadcast(jax_array_of(inner), inner.shape)
         return movement.move_blocks(route, whole)
-    return Blocks.broadcast(jnp.asarray(array_of(value)), value.shape)
+    return Blocks.broadcast(jax_array_of(value), value.shape)
 
 
 def blocks_of(value: Value, shape: Shape, *, keep_rounding: bool = False) -> Blocks:
@@ -148,7 +163,7 @@ def operand_of(value: Value) -> Operand | Obstacle:
     if value.operand is not None:
         return value.operand
     if is_fp8(value.dtype) and not value.provenance.is_tangent:
-        return Operand.of(jnp.asarray(array_of(value)))
+        return Operand.of(jax_array_of(value))
     assert value.obstacle is not None
     return value.obstacle
 
@@ -170,7 +185,7 @@ def wide_operand_of(value: Value) -> Operand:
     step = value.made_by("convert_element_type")
     if step and value.dtype == F32 and is_wide(step.inputs[0].dtype) and not step.has_tangent:
         return wide_operand_of(step.inputs[0]).replace(dtype=F32)
-    return Operand.of(jnp.asarray(array_of(value)))
+    return Operand.of(jax_array_of(value))
 
 
 def _fold(value: Value) -> Operand | Obstacle:
