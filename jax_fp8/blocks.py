@@ -117,7 +117,7 @@ def _repeat(values: Array, axis: int, repeats: int, count: int) -> Array:
     """The first `count` of each element repeated. Unlike jnp's, it works on an explicit mesh."""
     total = values.shape[axis] * repeats
     if total != count:
-        values = unsharded_along(values, axis)
+        values = _unsharded_along(values, axis)
     repeated = jnp.broadcast_to(
         lax.expand_dims(values, [axis + 1]), inserted(values.shape, axis + 1, repeats)
     )
@@ -134,7 +134,8 @@ def shard_of_blocks(values: Array, axis: int, size: int, length: int, mesh_axes:
     return jnp.take(values, starts // size, axis, mode="clip")
 
 
-def unsharded_along(values: Array, axis: int) -> Array:
+def _unsharded_along(values: Array, axis: int) -> Array:
+    """An explicit mesh refuses a slice that does not divide among its devices."""
     return compat.placed_as(values, replaced(compat.partitions(jax.typeof(values)), axis, None))
 
 
@@ -220,11 +221,12 @@ class Blocks:
         shape = replaced(self.shape, axis, length)
         if size is None or shape == self.shape:
             return Blocks(self.values, self.block, shape)
+        values = _unsharded_along(self.values, axis)
         if length == 0:
-            return Blocks(lax.slice_in_dim(self.values, 0, 0, 1, axis), self.block, shape)
+            return Blocks(lax.slice_in_dim(values, 0, 0, 1, axis), self.block, shape)
         # Only the blocks that the slice touches are refined.
         first, end = start // size, -(-limit // size)
-        values = lax.slice_in_dim(self.values, first, end, 1, axis)
+        values = lax.slice_in_dim(values, first, end, 1, axis)
         start, limit = start - first * size, limit - first * size
         if end - first == 1:
             return Blocks(values, self.block, shape)
@@ -252,7 +254,6 @@ class Blocks:
             source, start = self, self.block_at(axis, jnp.asarray(start))
         else:
             source = self.dense_along([axis])
-        values = lax.dynamic_slice_in_dim(
-            source.values, start, length, axis, allow_negative_indices=False
-        )
+        values = _unsharded_along(source.values, axis)
+        values = lax.dynamic_slice_in_dim(values, start, length, axis, allow_negative_indices=False)
         return Blocks(values, source.block, shape)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8 import compat
-from jax_fp8.blocks import common_size
+from jax_fp8.blocks import Block, common_size
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter.graph import Body, has_layouts
 from jax_fp8.rewriter.sources import array_of, operand_or_array
@@ -130,9 +130,15 @@ def _cut_for_shards(x: Operand, spec: Any, mesh: Any) -> tuple[Operand, Operand]
         common_size(size, n) if size and axes else size
         for size, n, axes in zip(x.block, local, stored, strict=True)
     )
-    x = x.replace(scale=scales.refine(block).values, block=block)
-    scale_spec = jax.P(*(axes if size else None for axes, size in zip(stored, block, strict=True)))
-    return x, x.replace(data=jax.P(*stored), scale=scale_spec)
+    # On an explicit mesh, shard_map wants its arguments placed as it will split them.
+    placed = _following(compat.partitions(jax.typeof(x.data)), block)
+    x = x.replace(scale=compat.placed_as(scales.refine(block).values, placed), block=block)
+    return x, x.replace(data=jax.P(*stored), scale=jax.P(*_following(stored, block)))
+
+
+def _following(data_spec: Sequence[Any], block: Block) -> list[Any]:
+    """A scale is split like its data, but for the axes along which it is one."""
+    return [axes if size else None for axes, size in zip(data_spec, block, strict=True)]
 
 
 def shard_map(enter: Enter, step: Step) -> list[Array]:
