@@ -15,12 +15,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from jax_fp8 import formats
 from jax_fp8.arithmetic import WideArithmetic
-from jax_fp8.blocks import Block, Shape, broadcast_block, grid_shape, inverse, other_axes, permuted
+from jax_fp8.blocks import Block, Shape, broadcast_block, inverse, other_axes, permuted
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.primitives.quantize import dequantize
-from jax_fp8.recipes import checked_block
 from jax_fp8.replay import replay
+from jax_fp8.scale_checks import block_of_rank, check_fit, scale_of_rank
 from jax_fp8.stand_ins import is_rewriting
 from jax_fp8.storage import Memo, Storage, after_change
 
@@ -30,41 +30,6 @@ _LEAVES_CHANGED = (
     "jax_fp8.shardings instead"
 )
 _LEAF_KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("scale")
-
-
-def block_of_rank(block: Sequence[int | None], ndim: int) -> Block:
-    """Checks a user's block, and matches it to the trailing axes."""
-    sizes = checked_block(block)
-    if len(sizes) > ndim:
-        raise ValueError(f"block {sizes} has {len(sizes)} entries, but the array has {ndim} axes")
-    return (1,) * (ndim - len(sizes)) + sizes
-
-
-def scale_of_rank(scale: ArrayLike, shape: Shape, block: Block | None) -> Array:
-    """Checks a user's scale against the data, and gives it the data's rank."""
-    is_number = isinstance(scale, int | float) or getattr(scale, "weak_type", False)
-    values = jnp.asarray(scale, formats.F32 if is_number else None)
-    formats.checked(values.dtype, formats.SCALES, "the scale's dtype")
-    if values.ndim > len(shape):
-        raise ValueError(f"a scale of shape {values.shape} has more axes than its data, {shape}")
-    values = lax.expand_dims(values, range(len(shape) - values.ndim))
-    _check_fit(values.shape, shape, block)
-    return values
-
-
-def _check_fit(scale: Shape, shape: Shape, block: Block | None) -> None:
-    if block is not None and scale != grid_shape(shape, block):
-        raise ValueError(
-            f"data of shape {shape} in blocks of {block} needs a scale of shape "
-            f"{grid_shape(shape, block)}; got {scale}"
-        )
-    if block is None and (
-        len(scale) != len(shape) or scale != grid_shape(shape, broadcast_block(scale))
-    ):
-        raise ValueError(
-            f"a scale of shape {scale} does not broadcast against data of shape {shape}; "
-            "pass block= if it has one value a block"
-        )
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -309,7 +274,7 @@ def to_operand(q: Fp8Array) -> Operand:
     formats.checked(data.dtype, formats.FP8, "an Fp8Array's data")
     formats.checked(scale.dtype, formats.SCALES, "an Fp8Array's scale")
     try:
-        _check_fit(scale.shape, data.shape, block)
+        check_fit(scale.shape, data.shape, block)
     except ValueError as error:
         raise ValueError(f"{error}. {_LEAVES_CHANGED}") from None
     if q._source is None:

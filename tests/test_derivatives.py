@@ -187,7 +187,7 @@ def test_custom_rules_are_kept(order, wrapper):
     assert_trees_close(gradient(x, w), jax.grad(loss)(x, w.dequantize()))
     if " dot(" in compiled(gradient, x, w):
         # On jax 0.10 the weight leaves a branch as a wide residual, and the report must say so.
-        assert wrapper == "cond"
+        assert (wrapper, order) == ("cond", "rewrite of grad")
         assert any("`cond`" in dot.reason for dot in fp8.explain(jax.grad(loss))(x, w).dots)
 
 

@@ -11,6 +11,7 @@ from tests.optional import import_or_skip
 from tests.support import E4M3FN, calls, run_on_kernels
 
 nnx = import_or_skip("flax.nnx")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = np.ones((1, 1), np.float32)
 
 
@@ -83,7 +84,7 @@ def test_a_returned_module_holds_the_update():
 def test_under_plain_jit_an_update_is_never_lost_in_silence():
     with pytest.raises(fp8.RewriteError, match=r"changes Accumulator.*h.*nnx\.jit"):
         jax.jit(fp8.rewrite(lambda model, x: model(x) + 0))(Accumulator(), X)
-    with pytest.warns(UserWarning, match="caller's object does not see"):
+    with pytest.warns(UserWarning, match="caller's argument does not see"):
         jax.jit(fp8.rewrite(call))(Accumulator(), X)
 
 
@@ -142,3 +143,20 @@ def test_other_objects_are_loud():
         fp8.rewrite(lambda counter: counter.increment() * 2)(Counter(jnp.zeros(())))
     with pytest.warns(UserWarning, match="changes Counter"):
         fp8.rewrite(Counter.increment)(Counter(jnp.zeros(())))
+
+
+def test_a_changed_container_or_setting_is_loud_without_jit():
+    def remember(cache, x):
+        cache["last"] = x + 1
+        return x
+
+    def switch(model, x):
+        model.is_training = False
+        return model.project(x)
+
+    with pytest.warns(UserWarning, match=r"changes argument \[0\]\['last'\]"):
+        fp8.rewrite(remember)({}, X)
+    with pytest.warns(UserWarning, match="changes an attribute of Accumulator"):
+        fp8.rewrite(switch)(Accumulator(), X)
+    assert fp8.rewrite(lambda cache, x: (remember(cache, x), cache))({}, X)[1]["last"] == 2
+    assert jax.jit(fp8.rewrite(remember))({}, X) == 1

@@ -138,18 +138,18 @@ def _with_sources(run: Callable[..., Array], values: list[Any], sources: list[An
 
 @functools.partial(_with_sources.defjvp, symbolic_zeros=True)
 def _with_sources_jvp(run: Callable[..., Array], primals: Any, tangents: Any) -> Any:
-    values, sources = primals
+    (values, sources), (value_tangents, source_tangents) = primals, tangents
     result, terms = _with_sources(run, values, sources), []
     wide = [
         value if source is None else straight_through(dequantize(value), source)
         for value, source in zip(values, sources, strict=True)
     ]
     for i, source in enumerate(sources):
-        tangent = tangents[0][i] if source is None else tangents[1][i]
-        if not isinstance(tangent, Operand | jax.custom_derivatives.SymbolicZero):
-            terms.append(
-                jax.jvp(lambda x, i=i: run(*replaced(wide, i, x)), (wide[i],), (tangent,))[1]
-            )
+        tangent = value_tangents[i] if source is None else source_tangents[i]
+        if isinstance(tangent, Operand | jax.custom_derivatives.SymbolicZero):
+            continue
+        _, term = jax.jvp(lambda x, i=i: run(*replaced(wide, i, x)), (wide[i],), (tangent,))
+        terms.append(term)
     return result, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(result)
 
 

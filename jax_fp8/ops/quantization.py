@@ -13,16 +13,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fp8 import compat, formats
 from jax_fp8.array import (
     Fp8Array,
-    block_of_rank,
     from_operand,
     packed_order,
-    scale_of_rank,
     source_of,
     to_operand,
 )
 from jax_fp8.blocks import Blocks, broadcast_block
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.quantize import Quantize
+from jax_fp8.scale_checks import block_of_rank, scale_of_rank
 from jax_fp8.stand_ins import original
 
 

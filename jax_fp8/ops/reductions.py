@@ -47,9 +47,8 @@ def _run(kind: str, x: Operand, axis: Any, keepdims: bool, initial: Any) -> list
     axes = range(x.ndim) if axis is None else [each % x.ndim for each in axis]
     if 0 in x.shape:
         dtype = F32 if kind == "sum" else x.dtype
-        return [jnp.full(shape, 0 if initial is None else initial, F32).astype(dtype)] * len(
-            _kinds(kind)
-        )
+        filled = jnp.full(shape, 0 if initial is None else initial, F32).astype(dtype)
+        return [filled for _ in _kinds(kind)]
     results = [
         each if keepdims else lax.squeeze(each, axes) for each in reduce_operand(kind, x, axes)
     ]

@@ -174,17 +174,20 @@ class Dot(Op[DotArgs], name="fp8_dot"):
         forward, ndim = self.contraction, len(spec)
         places = forward.result_axes(1 - side, _pair(side, ndim, other.ndim))
         other_free = forward.free(1 - side, other.ndim)
-        pairs = sorted(zip(forward.contracting[1 - side], forward.contracting[side], strict=True))
-        # The operand's axis at each axis of the backward product.
-        axes = (*forward.batch[side], *forward.free(side, ndim), *(own for _, own in pairs))
+        # The operand's contracted axes come back in the order of their partners in `other`.
+        partners = sorted(
+            zip(forward.contracting[1 - side], forward.contracting[side], strict=True)
+        )
+        contracted = tuple(own for _, own in partners)
+        batch, free = forward.batch[side], forward.free(side, ndim)
         backward = forward.replace(
-            contracting=(permuted(places, other_free), other_free),  # type: ignore[arg-type]
-            batch=(tuple(range(len(forward.batch[side]))), forward.batch[1 - side]),
+            contracting=(tuple(places[axis] for axis in other_free), other_free),
+            batch=(tuple(range(len(batch))), forward.batch[1 - side]),
         )
         operands, specs = (Operand.of(cotangent), other), self.specs
-        batch = len(forward.batch[side])
-        swapped = (*axes[:batch], *axes[ndim - len(pairs) :], *axes[batch : ndim - len(pairs)])
-        if swapped == tuple(range(ndim)) != axes:
+        # The operand's axis at each axis of the backward product, in either order of its factors.
+        axes, swapped = (*batch, *free, *contracted), (*batch, *contracted, *free)
+        if swapped == tuple(range(ndim)) and axes != swapped:
             # The other order gives the result as it is wanted, with no transpose.
             backward = backward.exchanged()
             operands, specs, axes = operands[::-1], specs[::-1], swapped

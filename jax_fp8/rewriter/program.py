@@ -65,19 +65,31 @@ class Program:
         """If `value` is just the product scaled: each factor, and whether it divides."""
         if value == PRODUCT:
             return []
-        if value[0] != "v":
+        if not _is_step(value):
             return None
         op, *inputs = self.steps[int(value[1:])]
-        if op == "mul" and inputs[0][0] in "sc":
-            inputs.reverse()
-        if op not in ("mul", "div") or inputs[0][0] in "sc" or inputs[1][0] not in "sc":
+        if op not in ("mul", "div"):
             return None
-        earlier, index = self.factors(inputs[0]), int(inputs[1][1:])
-        if inputs[1][0] == "s":
-            factor: Any = list(self.sides.values())[index]
-        else:
-            factor = np.frombuffer(self.constants[index], np.float32)[0]
-        return None if earlier is None else [*earlier, (factor, op == "div")]
+        scaled, factor = inputs
+        if op == "mul" and _is_given(scaled):
+            scaled, factor = factor, scaled
+        earlier = self.factors(scaled) if _is_given(factor) else None
+        return None if earlier is None else [*earlier, (self._given(factor), op == "div")]
+
+    def _given(self, name: str) -> Any:
+        index = int(name[1:])
+        if name.startswith("s"):
+            return list(self.sides.values())[index]
+        return np.frombuffer(self.constants[index], np.float32)[0]
+
+
+def _is_step(name: str) -> bool:
+    return name.startswith("v")
+
+
+def _is_given(name: str) -> bool:
+    """Whether it names a side or a constant."""
+    return name.startswith(("s", "c"))
 
 
 def _integer_power(p: Program, node: Node, x: str) -> str:

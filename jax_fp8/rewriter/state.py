@@ -20,7 +20,15 @@ _ADVICE = (
 
 def objects_in(tree: Any) -> list[Any]:
     """The leaves, with each node that is not a plain container as one. Only those hold state."""
-    return jax.tree.leaves(tree, is_leaf=lambda x: not isinstance(x, dict | list | tuple | None))
+    return jax.tree.leaves(tree, is_leaf=_is_not_container)
+
+
+def objects_by_path(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_not_container))
+
+
+def _is_not_container(x: Any) -> bool:
+    return not isinstance(x, dict | list | tuple | None)
 
 
 def leaves_by_path(tree: Any) -> dict[Any, Any]:
@@ -51,11 +59,15 @@ def keep_changes(changes: Sequence[Change], updated: Sequence[tuple[Any, Any]]) 
                 f"the function changes {change} in place, and that change would be lost. {_ADVICE}"
             )
     if lost:
-        message = f"the function changes {lost[0]} in place, and the caller's object does not"
-        warnings.warn(f"{message} see that change. {_ADVICE}", stacklevel=4)
+        warn_of_loss(str(lost[0]))
     elif nnx is not None:
         for original, copy in updated:
             nnx.update(original, nnx.state(copy))
+
+
+def warn_of_loss(what: str) -> None:
+    message = f"the function changes {what} in place, and the caller's argument does not"
+    warnings.warn(f"{message} see that change. {_ADVICE}", stacklevel=5)
 
 
 def _can_write(nnx: Any, change: Change) -> bool:

@@ -35,6 +35,19 @@ class _Output(NamedTuple):
     position: int
 
 
+class _Watched(NamedTuple):
+    """An argument's object, and its copy as that was before the call."""
+
+    original: Any
+    copy: Any
+    leaves: dict[Any, Any]  # By path.
+    tree: Any
+
+    @classmethod
+    def of(cls, original: Any, copy: Any) -> "_Watched":
+        return cls(original, copy, state.leaves_by_path(copy), jax.tree.structure(copy))
+
+
 class _Changed(NamedTuple):
     """An argument's object as the function left it. Leaves are `_Output`s or known values."""
 
@@ -43,6 +56,7 @@ class _Changed(NamedTuple):
     leaves: dict[Any, Any]  # By path.
     # For each path whose change must be kept, whether its value is also a bare result.
     unsaved: dict[Any, bool]
+    is_returned: bool
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,8 @@ class Traced:
     _tree: Any
     _results: list[Any]
     _changed: list[_Changed]
+    # The entries of plain containers that were set, and not returned.
+    _lost_entries: list[str]
 
     @property
     def args(self) -> list[Any]:
@@ -76,7 +92,20 @@ class Traced:
                 for each in self._changed
             ]
             state.keep_changes(changes, updated)
+        if not any(isinstance(x, jax.core.Tracer) for x in outputs):
+            self._warn_of_other_changes()
         return self._tree.unflatten(map(filled, self._results))
+
+    def _warn_of_other_changes(self) -> None:
+        """`jit` loses these too, but the function by itself would not have."""
+        for name in self._lost_entries[:1]:
+            state.warn_of_loss(name)
+        for each in self._changed:
+            now = state.leaves_by_path(each.original)
+            settings = {p: x for p, x in each.leaves.items() if not isinstance(x, _Output)}
+            is_same = jax.tree.structure(each.original, is_leaf=is_fp8_array) == each.tree
+            if not is_same or any(now[path] is not x for path, x in settings.items()):
+                state.warn_of_loss(f"an attribute of {type(each.original).__name__}")
 
 
 def trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
@@ -111,8 +140,8 @@ class _Tracing:
         for each in self.changed:
             paths = [path for path, leaf in each.leaves.items() if isinstance(leaf, _Output)]
             state.refuse_shared_variables(each.original, paths, self.arguments)
-        changed = [each for each in self.changed if each.unsaved]
-        return Traced(jaxpr, self.inputs, self.tree, self.results, changed)
+        changed = [each for each in self.changed if not each.is_returned]
+        return Traced(jaxpr, self.inputs, self.tree, self.results, changed, self.lost_entries)
 
     def _call(self, inputs: dict[int, Any]) -> list[Any]:
         leaves, tree = jax.tree.flatten(self.arguments, is_leaf=is_fp8_array)
@@ -121,8 +150,9 @@ class _Tracing:
         self.fp8_arrays = {id(x): leaves[i] for i, x in wide.items()}
         seen = [wide.get(i, inputs.get(i, leaf)) for i, leaf in enumerate(leaves)]
         args, kwargs = copies = jax.tree.unflatten(tree, seen)
-        objects = zip(state.objects_in(self.arguments), state.objects_in(copies), strict=True)
-        watched = [(*pair, state.leaves_by_path(pair[1])) for pair in objects if _is_node(pair[1])]
+        entries = state.objects_in(copies)
+        pairs = zip(state.objects_in(self.arguments), entries, strict=True)
+        watched = [_Watched.of(original, copy) for original, copy in pairs if _is_node(copy)]
 
         with standing_in([(x, inputs[i]) for i, x in wide.items()]):
             result = self.function(*args, **kwargs)
@@ -130,8 +160,10 @@ class _Tracing:
         results, self.tree = jax.tree.flatten(result)
         self.results = [self._refer_to(x) for x in results]
         nodes = [each for each in state.objects_in(result) if _is_node(each)]
-        in_objects, returned = set(map(id, jax.tree.leaves(nodes))), set(map(id, results))
-        changed = [self._compare(*each, in_objects, returned) for each in watched]
+        in_objects = set(map(id, (*nodes, *jax.tree.leaves(nodes))))
+        returned = set(map(id, results))
+        self.lost_entries = _new_entries(copies, {*map(id, entries), *returned, *in_objects})
+        changed = [self._compare(each, in_objects, returned) for each in watched]
         self.changed = [each for each in changed if each is not None]
         # A tracer must not outlive its trace.
         outputs, self.outputs = self.outputs, []
@@ -149,26 +181,24 @@ class _Tracing:
         return self.positions[id(x)]
 
     def _compare(
-        self,
-        original: Any,
-        copy: Any,
-        before: dict[Any, Any],
-        in_objects: set[int],
-        returned: set[int],
+        self, watched: _Watched, in_objects: set[int], returned: set[int]
     ) -> _Changed | None:
-        after = state.leaves_by_path(copy)
-        replaced = [path for path, x in after.items() if is_array(x) and x is not before.get(path)]
-        if not replaced:
+        original, copy, before, old_tree = watched
+        after, tree = state.leaves_by_path(copy), jax.tree.structure(copy, is_leaf=is_fp8_array)
+        differing = [path for path, x in after.items() if x is not before.get(path)]
+        if not differing and tree == old_tree:
             return None
+        replaced = [path for path in differing if is_array(after[path])]
         callers = state.leaves_by_path(original)
-        leaves = {p: callers[p] if x is before.get(p, self) else x for p, x in after.items()}
+        leaves = {p: callers[p] if x is before.get(p) else x for p, x in after.items()}
         for path in replaced:
             position = self._position_of(after[path])
             leaves[path] = _Output(position)
             if is_array(before.get(path)):
                 self.replacements.append((position, self._position_of(before[path]), callers[path]))
         unsaved = {p: id(after[p]) in returned for p in replaced if id(after[p]) not in in_objects}
-        return _Changed(original, jax.tree.structure(copy, is_leaf=is_fp8_array), leaves, unsaved)
+        is_returned = id(copy) in in_objects or (bool(replaced) and not unsaved)
+        return _Changed(original, tree, leaves, unsaved, is_returned)
 
     def _without_idle_replacements(self, closed: Any) -> Any:
         """`nnx.jit` and its like put a new tracer in every variable, changed or not."""
@@ -204,3 +234,15 @@ class _Tracing:
 def _is_node(x: Any) -> bool:
     """Whether it is an object with leaves of its own."""
     return not is_array(x) and not is_fp8_array(x) and not jax.tree_util.all_leaves([x])
+
+
+def _new_entries(copies: Any, accounted_for: set[int]) -> list[str]:
+    """Names the entries of plain containers whose ids are not among these."""
+    if set(map(id, state.objects_in(copies))) <= accounted_for:
+        return []
+    # A path's first key only tells positional arguments from named ones.
+    return [
+        f"argument {jax.tree_util.keystr(path[1:])}"
+        for path, x in state.objects_by_path(copies).items()
+        if id(x) not in accounted_for
+    ]
