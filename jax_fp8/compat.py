@@ -1,7 +1,8 @@
 """The places where supported JAX releases differ, or where JAX's types need a helper."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -165,7 +166,8 @@ class _Keepalives(list):
         return list, ()
 
 
-def ready_for_custom_partitioning(context: Any, platform: str | None) -> Any:
+@contextlib.contextmanager
+def ready_for_custom_partitioning(context: Any, platform: str | None) -> Iterator[Any]:
     """A lowering context within which a rule may use `custom_partitioning`.
 
     That wants devices, if only to give a mesh its shape. JAX passes them to a lowering only if it
@@ -174,7 +176,8 @@ def ready_for_custom_partitioning(context: Any, platform: str | None) -> Any:
     module, keepalives = context.module_context, _Keepalives()
     axes = module.axis_context
     if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
-        return context
+        yield context
+        return
     if axes.device_assignment is None:
         devices = _devices(platform)[: axes.num_devices]
         if len(devices) == axes.num_devices:
@@ -183,8 +186,10 @@ def ready_for_custom_partitioning(context: Any, platform: str | None) -> Any:
     if axes.abstract_mesh is None and mesh.size == axes.num_devices:
         # GSPMD is given none, and the partitioner's callbacks would see no axis names.
         axes = dataclasses.replace(axes, abstract_mesh=mesh)
-    module.add_keepalive(keepalives)
-    return context.replace(module_context=module.replace(axis_context=axes, keepalives=keepalives))
+    yield context.replace(module_context=module.replace(axis_context=axes, keepalives=keepalives))
+    # `jax.export` refuses a module with any, even an empty list.
+    if keepalives:
+        module.add_keepalive(keepalives)
 
 
 def _devices(platform: str | None) -> Sequence[Any]:

@@ -83,15 +83,15 @@ def _abstract_eval(*avals: Any, op: Op, tree: Any) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any) -> Any:
-    context = compat.ready_for_custom_partitioning(context, platform)
-    target = Target(Device.of(platform, context), context)
+    with compat.ready_for_custom_partitioning(context, platform) as context:
+        target = Target(Device.of(platform, context), context)
 
-    def body(*leaves: Array) -> list[Array]:
-        return list(op.lower(target, tree.unflatten(leaves)))
+        def body(*leaves: Array) -> list[Array]:
+            return list(op.lower(target, tree.unflatten(leaves)))
 
-    # The abstract evaluation has settled what varies across a shard_map; a device need not know.
-    unvarying = context.replace(avals_in=[compat.varying_as(each, ()) for each in context.avals_in])
-    return mlir.lower_fun(body, multiple_results=True)(unvarying, *values)
+        # The abstract evaluation has said what varies across a shard_map; a device need not know.
+        avals = [compat.varying_as(each, ()) for each in context.avals_in]
+        return mlir.lower_fun(body, multiple_results=True)(context.replace(avals_in=avals), *values)
 
 
 def _batch(axis: Any, leaves: Any, axes: Any, *, op: Op, tree: Any) -> tuple[Any, list[int | None]]:
