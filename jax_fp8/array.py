@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jax_fp8 import formats
+from jax_fp8 import formats, leaf_changes
 from jax_fp8.arithmetic import WideArithmetic
 from jax_fp8.blocks import Block, Shape, broadcast_block, inverse, other_axes, permuted
 from jax_fp8.operand import Operand
@@ -22,7 +22,7 @@ from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.replay import replay
 from jax_fp8.scale_checks import block_of_rank, check_fit, scale_of_rank
 from jax_fp8.stand_ins import is_rewriting
-from jax_fp8.storage import Memo, Storage, after_change
+from jax_fp8.storage import Memo, Storage, StoredSpec
 
 _PICKLE_VERSION = 1
 _LEAVES_CHANGED = (
@@ -66,13 +66,14 @@ class Fp8Array(WideArithmetic):
         self, data: Any, scale: Any, storage: Storage, memo: Memo | None = None
     ) -> "Fp8Array":
         self._data, self._scale, self._storage = data, scale, storage
-        self._memo = Memo(getattr(data, "shape", None)) if memo is None else memo
+        self._memo = leaf_changes.new_memo(storage, data) if memo is None else memo
         self._source: Array | None = None
         return self
 
     def tree_flatten(self) -> tuple[Any, Any]:
         """Runs on every call of a jitted function, so it makes no keys."""
-        self._memo.matched_spec = None
+        if self._memo.compared_specs:
+            self._memo.note_flattening()
         return (self._data, self._scale), (self._storage, self._memo)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
@@ -84,13 +85,8 @@ class Fp8Array(WideArithmetic):
         data, scale = leaves
         # Version 0.1's static part was (block, order, dtype), and a pickled treedef may hold it.
         storage, memo = static if len(static) == 2 else (Storage.of(*static), Memo(None))
-        shape = getattr(data, "shape", None)
-        if shape is None or shape != memo.shape:
-            if shape is None or not formats.is_fp8(getattr(data, "dtype", None)):
-                # Shardings, masks and the like. They pass on what is known of the real leaves.
-                return cls.__new__(cls)._fill(data, scale, storage, Memo(memo.shape, memo.spec))
-            storage, scale = after_change(storage, memo, data, scale)
-        return cls.__new__(cls)._fill(data, scale, storage, Memo(shape))
+        storage, memo, scale = leaf_changes.read_leaves(storage, memo, data, scale)
+        return cls.__new__(cls)._fill(data, scale, storage, memo)
 
     def __getstate__(self) -> tuple[Any, ...]:
         block, order, dtype, fault = self._storage
@@ -108,10 +104,10 @@ class Fp8Array(WideArithmetic):
     def _axes(self) -> tuple[int, ...]:
         """The logical axis at each stored axis."""
         fault = self._storage.fault
-        if fault is not None and fault.mended_at is None:
+        if fault is not None and fault.hides_axes:
             raise ValueError(fault.message)
         if self.ndim < len(self._storage.order):
-            raise ValueError("a prepacked or transposed Fp8Array has lost one of its stored axes")
+            raise ValueError(leaf_changes.LOST_AXIS)
         return self._storage.full_order(self.ndim)
 
     def _in_logical_order(self, leaf: Array) -> Array:
@@ -184,7 +180,8 @@ class Fp8Array(WideArithmetic):
         return result
 
     def _with_storage(self, storage: Storage) -> "Fp8Array":
-        return Fp8Array.__new__(Fp8Array)._fill(self._data, self._scale, storage)
+        memo = leaf_changes.new_memo(storage, self._data, self._memo.placement)
+        return Fp8Array.__new__(Fp8Array)._fill(self._data, self._scale, storage, memo)
 
     def reshape(self, *shape: Any, **options: Any) -> "Fp8Array | Array":
         """As an array's. Blocks that the new axes cut through become smaller."""
@@ -221,7 +218,11 @@ class Fp8Array(WideArithmetic):
     def __jax_array__(self) -> "Array | Fp8Array":
         """Lets `jax.numpy` take the array, widened. Under `rewrite` that folds away again."""
         # JAX's `x @ q` asks for this too. Given no array, it defers to `__rmatmul__`.
-        if sys._getframe(1).f_code.co_name.endswith("_matmul"):
+        caller = sys._getframe(1)
+        if (
+            caller.f_code.co_name.endswith("_matmul")
+            and "array_methods" in caller.f_code.co_filename
+        ):
             return self
         value = self.dequantize()
         if isinstance(value, jax.core.Tracer) and not is_rewriting():
@@ -287,7 +288,10 @@ def to_operand(q: Fp8Array) -> Operand:
 
 def from_operand(operand: Operand, *, has_block: bool, source: Any = None) -> Fp8Array:
     storage = Storage.of(operand.block if has_block else None, operand.order, operand.dtype)
-    q = Fp8Array.__new__(Fp8Array)._fill(operand.data, operand.scale, storage)
+    memo = leaf_changes.new_memo(
+        storage, operand.data, leaf_changes.explicit_placement(operand.data)
+    )
+    q = Fp8Array.__new__(Fp8Array)._fill(operand.data, operand.scale, storage, memo)
     q._source = source if isinstance(source, jax.core.Tracer) else None
     return q
 
@@ -303,9 +307,9 @@ def stored_order(q: Fp8Array) -> tuple[int, ...]:
     return q._axes
 
 
-def with_placements(q: Fp8Array, data: Any, scale: Any, stored_spec: tuple[Any, ...]) -> Fp8Array:
+def with_placements(q: Fp8Array, data: Any, scale: Any, stored_spec: StoredSpec) -> Fp8Array:
     """The same tree with shardings or specs for leaves, which are known to be in stored order."""
-    return Fp8Array.__new__(Fp8Array)._fill(data, scale, q._storage, Memo(None, stored_spec))
+    return Fp8Array.__new__(Fp8Array)._fill(data, scale, q._storage, Memo(None, spec=stored_spec))
 
 
 def from_stored(

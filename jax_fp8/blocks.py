@@ -33,6 +33,10 @@ def inserted(values: Sequence[T], position: int, value: T) -> tuple[T, ...]:
     return (*values[:position], value, *values[position:])
 
 
+def removed(values: Sequence[T], position: int) -> tuple[T, ...]:
+    return (*values[:position], *values[position + 1 :])
+
+
 def replaced(values: Sequence[T], position: int, value: T) -> tuple[T, ...]:
     return (*values[:position], value, *values[position + 1 :])
 

@@ -1,73 +1,27 @@
-"""How an `Fp8Array`'s leaves are to be read, and whether a transformation has spoilt that.
+"""How an `Fp8Array`'s leaves are to be read: the static part of its pytree."""
 
-JAX's transformations see only the leaves, whose axes are in stored order and may be cut into
-blocks. Each array remembers its data's shape, so the next one made from its tree can tell which
-axes were mapped, sharded or joined in between.
-"""
-
-import math
-import warnings
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
 
-from jax_fp8 import compat
-from jax_fp8.blocks import Block, Shape, other_axes, permuted, replaced, shard_of_blocks
+from jax_fp8.blocks import Block, Shape, inserted, removed
 
-_SPELLING_FOR_BLOCKS = (
-    "Use q[...], jax_fp8.split or jax_fp8.concatenate. For shard_map, take in_specs from "
-    "jax_fp8.shardings(params, specs), or put rewrite outside it."
-)
-_SPELLING_FOR_ORDER = (
-    "Use q[...], jax_fp8.stack or jax_fp8.concatenate, and for shard_map "
-    "jax_fp8.shardings(params, specs). To use its leaves, first store it in logical order with "
-    "jax_fp8.prepack(q, ()), or pass prepack=False to quantize_params."
-)
+# The mesh axes of each stored axis.
+StoredSpec = tuple[Any, ...]
 
 
 class Fault(NamedTuple):
     """Why the leaves no longer make an array. It is raised when the array is used."""
 
     message: str
-    # The shape at which its blocks are whole again. None if the axes themselves are unknown.
-    mended_at: Shape | None = None
-
-
-class Memo:
-    """What travels with a tree's structure without being part of it, so all memos are equal.
-
-    `shard_map` tells nobody which specs it was given, but it compares their tree with the
-    argument's just before it splits the leaves. That is when a memo from `shardings` is noted.
-    """
-
-    __slots__ = ("matched_spec", "shape", "spec")
-
-    def __init__(self, shape: Shape | None, spec: tuple[Any, ...] | None = None) -> None:
-        self.shape = shape
-        # In a tree from `shardings`, the mesh axes of each stored axis.
-        self.spec = spec
-        self.matched_spec: tuple[Any, ...] | None = None
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Memo):
-            return False
-        self.matched_spec, other.matched_spec = other.spec, self.spec
-        return True
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return "Memo"
+    # The data's shape before the change. If that comes back, the change was undone.
+    shape: Shape
+    # Whether even the array's shape is unknown.
+    hides_axes: bool = False
 
 
 class Storage(NamedTuple):
-    """The static part of the pytree.
-
-    `block` and `order` describe the trailing stored axes, so leading ones can come and go.
-    """
+    """`block` and `order` describe the trailing stored axes, so leading ones can come and go."""
 
     block: Block | None
     order: tuple[int, ...]
@@ -83,6 +37,11 @@ class Storage(NamedTuple):
             order = tuple(axis - 1 for axis in order[1:])
         return cls(block, order, dtype)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no axis is permuted or cut into blocks, so that any change is taken rightly."""
+        return not self.order and set(self.block or ()) <= {1, None}
+
     def full_order(self, ndim: int) -> tuple[int, ...]:
         """The logical axis at each stored axis."""
         leading = ndim - len(self.order)
@@ -91,90 +50,69 @@ class Storage(NamedTuple):
     def full_block(self, ndim: int) -> Block | None:
         return None if self.block is None else ((1,) * ndim + self.block)[len(self.block) :]
 
+    def with_axis(self, axis: int, ndim: int) -> "Storage":
+        """From `ndim` axes, with one more that has this place both logically and as stored."""
+        order = [each + (each >= axis) for each in self.full_order(ndim)]
+        block = self.full_block(ndim)
+        grown = None if block is None else inserted(block, axis, 1)
+        return Storage.of(grown, inserted(order, axis, axis), self.dtype)
 
-def after_change(storage: Storage, memo: Memo, data: Any, scale: Any) -> tuple[Storage, Any]:
-    """The storage and the scale of an array whose data no longer has the memo's shape."""
-    old, new = memo.shape, data.shape
-    # An exported function's results were symbolic, and that is no change.
-    if old is None or compat.is_symbolic(old, new):
-        return storage, scale
-    if storage.fault is not None:
-        return storage._replace(fault=None) if new == storage.fault.mended_at else storage, scale
-    if len(new) != len(old):
-        return _after_new_rank(storage, old, data), scale
-    spec = memo.matched_spec
-    if spec is not None and _is_shard(old, new, spec):
-        return _local_blocks(storage, new, spec, scale)
-
-    order, block = storage.full_order(len(new)), storage.full_block(len(new))
-    for axis in range(len(new)):
-        if new[axis] == old[axis]:
-            continue
-        if order[axis] != axis and spec is None:
-            _warn(
-                f"axis {axis} of an Fp8Array's leaves was sharded, sliced or joined, but it is "
-                f"prepacked or transposed, so that is the array's axis {order[axis]}. "
-                + _SPELLING_FOR_ORDER
-            )
-        if block is not None and (message := _cut_block(block[axis], old[axis], new[axis])):
-            storage = storage._replace(fault=Fault(f"along axis {order[axis]}, {message}", old))
-    return storage, scale
+    def without_axis(self, axis: int, ndim: int) -> "Storage | None":
+        """The reverse of that. None if this stored axis is another logical one."""
+        order, block = self.full_order(ndim), self.full_block(ndim)
+        if order[axis] != axis:
+            return None
+        order = tuple(each - (each > axis) for each in removed(order, axis))
+        return Storage.of(None if block is None else removed(block, axis), order, self.dtype)
 
 
-def _warn(message: str) -> None:
-    # Past after_change, tree_unflatten and JAX's own function.
-    warnings.warn(message, stacklevel=5)
+class Memo:
+    """What travels with a tree's structure without being part of it, so all memos are equal.
 
+    It also overhears `shard_map`, which tells nobody its specs. That function flattens all of its
+    arguments; flattens each again and compares it with its tree of specs; and then unflattens the
+    shards. So specs that were compared since two flattenings in a row are the present call's.
+    There are several if one array is passed several times.
+    """
 
-def _cut_block(size: int | None, old: int, new: int) -> str | None:
-    """Why an axis in blocks of `size` cannot go from one length to the other, if it cannot."""
-    if size is None or max(old, new) <= size or (old % size == 0 and new % size == 0):
-        return None
-    change = f"an Fp8Array's leaves went from {old} to {new} elements in blocks of {size}"
-    joined_after_partial_block = new > old and old % size != 0
-    sharded = new < old and jax.sharding.get_abstract_mesh().manual_axes
-    if joined_after_partial_block or sharded:
-        return f"{change}, which puts elements under the wrong scales. {_SPELLING_FOR_BLOCKS}"
-    _warn(f"{change}, which is right only if no block was cut through. {_SPELLING_FOR_BLOCKS}")
-    return None
+    __slots__ = ("_taken", "_was_just_compared", "compared_specs", "placement", "shape", "spec")
 
+    def __init__(
+        self,
+        shape: Shape | None,
+        *,
+        spec: StoredSpec | None = None,
+        placement: StoredSpec | None = None,
+    ) -> None:
+        self.shape = shape  # Of the data.
+        self.spec = spec  # Of the data, in a tree from `shardings`.
+        self.placement = placement  # On an explicit mesh, if it was chosen by logical axes.
+        self.compared_specs: tuple[StoredSpec, ...] = ()
+        self._was_just_compared, self._taken = False, 0
 
-def _after_new_rank(storage: Storage, old: Shape, data: Any) -> Storage:
-    order, block = storage.full_order(len(old)), storage.full_block(len(old))
-    axis = compat.mapped_axis(data, old)
-    if axis is not None and order[axis] == axis:
-        kept = other_axes(len(old), [axis])
-        order = tuple(each - (each > axis) for each in permuted(order, kept))
-        return Storage.of(block and permuted(block, kept), order, storage.dtype)
-    count = len(storage.order)
-    if axis is None and (count == 0 or data.shape[-count:] == old[-count:]):
-        return storage
-    message = (
-        "an axis of a prepacked or transposed Fp8Array was mapped, sliced away or added among its "
-        f"stored axes, {order}; only its leading stack axes can be. {_SPELLING_FOR_ORDER}"
-    )
-    return storage._replace(fault=Fault(message))
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Memo):
+            return False
+        for memo, spec in (self, other.spec), (other, self.spec):
+            if spec is not None:
+                memo.compared_specs += (spec,)
+                memo._was_just_compared = True
+        return True
 
+    def __hash__(self) -> int:
+        return 0
 
-def _is_shard(whole: Shape, local: Shape, spec: tuple[Any, ...]) -> bool:
-    """Whether `local` is a device's part within the present `shard_map`."""
-    mesh = jax.sharding.get_abstract_mesh()
-    names = [compat.mesh_axes(entry) for entry in spec]
-    if len(names) != len(whole) or not set().union(*names) <= set(mesh.manual_axes):
-        return False
-    counts = [math.prod(mesh.shape[name] for name in each) for each in names]
-    return whole == tuple(n * count for n, count in zip(local, counts, strict=True))
+    def __repr__(self) -> str:
+        return "Memo"
 
+    def note_flattening(self) -> None:
+        if not self._was_just_compared:
+            self.compared_specs, self._taken = (), 0
+        self._was_just_compared = False
 
-def _local_blocks(
-    storage: Storage, local: Shape, spec: tuple[Any, ...], scale: Array
-) -> tuple[Storage, Array]:
-    """Picks this device's part of a scale that was replicated because shards cut its blocks."""
-    block = storage.full_block(len(local))
-    if block is None:
-        return storage, scale
-    for axis, (size, length, entry) in enumerate(zip(block, local, spec, strict=True)):
-        if size and entry and scale.shape[axis] > 1 and scale.shape[axis] * size != length:
-            scale = shard_of_blocks(scale, axis, size, length, compat.mesh_axes(entry))
-            block = replaced(block, axis, math.gcd(size, length))
-    return Storage.of(block, storage.order, storage.dtype), scale
+    def take_specs(self) -> set[StoredSpec]:
+        """Those that may apply to the array being unflattened. Each comparison vouches for one."""
+        if self._taken == len(self.compared_specs):
+            return set()
+        self._taken += 1
+        return set(self.compared_specs)

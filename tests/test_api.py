@@ -57,7 +57,8 @@ def test_bad_arrays(args, error, message):
 
 
 def test_leaves_that_no_longer_fit_are_caught_at_use():
-    cut = jax.tree.map(lambda leaf: leaf[:, :2], random_fp8(0, (4, 12), (1, 4)))
+    with pytest.warns(UserWarning, match="no block was cut"):
+        cut = jax.tree.map(lambda leaf: leaf[:, :2], random_fp8(0, (4, 12), (1, 4)))
     with pytest.raises(ValueError, match="needs a scale of shape"):
         cut.dequantize()
 

@@ -442,3 +442,13 @@ def test_autocast_keeps_a_wide_operands_own_scale(recipe):
 
     x, w = jnp.ones((512, 512), BF16), jnp.ones((512, 512), E4M3FN)
     assert_allclose(run_on_kernels(fp8.autocast(product, recipe), x, w), 2048, rtol=1e-6)
+
+
+def test_an_output_that_is_not_differentiated_stays_out_of_the_gradient():
+    def loss(x, w):
+        y = WRAPPERS["custom_vjp"](layer)(x, w)
+        halved = lax.while_loop(lambda total: total > 1, lambda total: total / 2, y.sum())
+        return y.sum(), (jnp.linalg.norm(y * 0), halved)
+
+    ours = jax.grad(fp8.rewrite(loss), has_aux=True)(X, W)
+    assert_trees_close(ours, jax.grad(loss, has_aux=True)(X, W.dequantize()))

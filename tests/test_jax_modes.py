@@ -19,6 +19,7 @@ from tests.support import (
     F32,
     assert_product,
     calls,
+    compiled,
     f64,
     normal,
     random_fp8,
@@ -69,12 +70,32 @@ def test_remat_still_recomputes(remat3):
         assert str(jax.make_jaxpr(jax.value_and_grad(block))(X, W)).count("fp8_dot[") == 6
 
 
-def test_a_remat_policy_saves_a_folded_dot():
-    def products(policy):
-        block = jax.checkpoint(lambda x, w: jnp.sin(x @ w).sum(), policy=policy)
-        return str(jax.make_jaxpr(jax.value_and_grad(fp8.rewrite(block)))(X, W)).count("fp8_dot[")
+@pytest.mark.parametrize("dot", [jnp.matmul, fp8.matmul])
+@pytest.mark.parametrize("batched", [False, True])
+def test_remat_policies_know_a_folded_dot(dot, batched):
+    x, w = (jnp.stack([X, X]), fp8.stack([W, W])) if batched else (X, W)
 
-    assert (products(jax.checkpoint_policies.dots_saveable), products(None)) == (2, 3)
+    def products(policy):
+        block = jax.checkpoint(lambda x, w: jnp.sin(dot(x, w)).sum(), policy=policy)
+        step = jax.value_and_grad(fp8.rewrite(block))
+        assert " dot(" not in compiled(step, x, w)
+        return str(jax.make_jaxpr(step)(x, w)).count("fp8_dot[")
+
+    policies = jax.checkpoint_policies
+    assert (products(policies.dots_saveable), products(None)) == (2, 3)
+    assert products(policies.dots_with_no_batch_dims_saveable) == 2 + batched
+
+
+def test_a_remat_policy_sees_the_batch_axis_that_vmap_adds():
+    policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    block = fp8.rewrite(jax.checkpoint(lambda x, w: jnp.sin(x @ w).sum(), policy=policy))
+    step = jax.value_and_grad(lambda x, w: jax.vmap(block)(x, w).sum())
+    assert str(jax.make_jaxpr(step)(jnp.stack([X, X]), fp8.stack([W, W]))).count("fp8_dot[") == 3
+
+
+def test_a_closed_over_array_that_lax_refuses():
+    with pytest.raises((TypeError, ValueError), match="closes over, pass it as an argument"):
+        fp8.rewrite(lambda x: lax.dot(x, W))(X)
 
 
 @pytest.mark.parametrize("mode", ["nan", "inf"])
@@ -223,6 +244,7 @@ def test_static_numpy_arguments():
     def first_rows(x, count, w):
         return x[:count].reshape(count, -1) @ w
 
+    assert fp8.rewrite(lambda count: count.at[...].add(1))(np.int64(3)) == 4
     function = jax.jit(fp8.rewrite(first_rows), static_argnums=1)
     assert_product(run_on_kernels(function, X, np.int64(3), W), "mk,kn->mn", X[:3], W)
 

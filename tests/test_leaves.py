@@ -166,11 +166,71 @@ def test_indexing_leaves_under_an_outer_vmap():
     assert_array_equal(first, w.dequantize()[0])
 
 
-@pytest.mark.parametrize("change", [lambda a: a[..., 0], lambda a: jnp.stack([a, a], -2)])
+@pytest.mark.parametrize("change", [lambda a: a[..., 0], lambda a: a.reshape(15, 4)])
 def test_changing_the_rank_among_permuted_axes(change):
     w = fp8.prepack(random_fp8(0, (3, 4, 5), (1, 1, 1)), 1)
     with pytest.raises(ValueError, match="only its leading stack axes"):
         jax.tree.map(change, w).dequantize()
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("packed", [(), 0])
+def test_a_new_axis_goes_where_it_was_asked_for(axis, packed):
+    w = fp8.prepack(random_fp8(0, (6, 5), (4, 2)), packed)
+    stack = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3, axis), w)
+    assert_array_equal(f64(stack), np.stack([f64(w)] * 3, axis))
+
+
+def test_a_mapped_axis_comes_back():
+    w = random_fp8(0, (256, 3), (128, 1))
+    result = jax.vmap(lambda w: w, 1, 1)(w)
+    assert jax.tree.structure(result) == jax.tree.structure(w)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: jax.tree.map(lambda leaf: leaf[:, 0], w),
+        lambda w: lax.map(fp8.sum, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 1, 0), w)),
+        lambda w: jax.vmap(lambda w: w, 0, 1)(w),
+    ],
+)
+def test_equal_lengths_leave_the_axis_in_doubt(change):
+    with pytest.warns(UserWarning, match="a permuted one is just as long"):
+        change(fp8.prepack(random_fp8(0, (2, 2, 2), (1, 1, 1)), 1))
+
+
+@pytest.mark.parametrize("mesh", [AxisType.Auto], indirect=True)
+def test_one_array_passed_several_times(mesh):
+    w = random_fp8(0, (384, 384), (128, 128))
+
+    def widen(arrays, *wide):
+        specs = fp8.shardings(arrays, wide)
+        return jax.shard_map(lambda *ws: dequantized(ws), in_specs=specs, out_specs=wide)(*arrays)
+
+    crossed, twin = (P("x", "y"), P("y", "x")), jax.tree.map(lambda leaf: leaf, w)
+    for result in *widen((w,) * 4, P("x"), P(), P("x", "y"), P("x")), *widen((w, twin), *crossed):
+        assert_array_equal(result, w.dequantize())
+    with pytest.raises(ValueError, match="twice, with different specs"):
+        widen((w, w), *crossed)
+
+
+@pytest.mark.parametrize("mesh", [AxisType.Explicit], indirect=True)
+def test_specs_that_shard_map_infers(mesh):
+    w = fp8.prepack(random_fp8(0, (24, 16), (5, 7)), 0)
+    placed = jax.device_put(w, fp8.shardings(w, P("x", "y")))
+    widen = jax.shard_map(fp8.Fp8Array.dequantize, out_specs=P("x", "y"))
+    assert_array_equal(jax.jit(widen)(placed), w.dequantize())
+
+
+def test_changes_that_keep_every_block():
+    short, long = (fp8.prepack(random_fp8(0, (n, 384), (128, 128)), 0) for n in (200, 400))
+    assert_array_equal(f64(jax.tree.map(lambda _, leaf: leaf, short, long)), f64(long))
+    flat = jax.tree.map(jnp.ravel, short)
+    again = jax.tree.map(lambda leaf, old: leaf.reshape(old.shape), flat, short)
+    assert_array_equal(f64(again), f64(short))
+    plain = fp8.prepack(short, ())
+    assert_array_equal(f64(jax.tree.map(jnp.transpose, plain)), f64(plain).T)
 
 
 def filled(rows, value):

@@ -74,11 +74,23 @@ def test_a_transform_that_changes_nothing(transform, outside):
     assert isinstance(returned.w.get_value(), fp8.Fp8Array)
 
 
-def test_a_returned_module_holds_the_update():
-    model = Accumulator()
-    for outside in lambda f: f, jax.jit:
-        _, updated = outside(fp8.rewrite(lambda model, x: (model(x), model)))(model, X)
-        assert (updated.h[...], model.h[...]) == (1, 0)
+@pytest.mark.parametrize("part", [lambda m: m, lambda m: m.h, nnx.state])
+def test_returning_the_state_is_enough_under_jit(part):
+    function, model = fp8.rewrite(lambda model, x: (model(x), part(model))), Accumulator()
+    for outside, count in (jax.jit, 0), (lambda f: f, 1):
+        _, returned = outside(function)(model, X)
+        assert (jax.tree.leaves(returned)[0], model.h[...]) == (1, count)
+
+
+@pytest.mark.parametrize("zero", [0, np.int32(0)])
+def test_state_in_a_scalar(zero):
+    def count(variable):
+        variable.set_value(variable.get_value() + 1)
+
+    variable = nnx.Variable(zero)
+    for _ in range(3):
+        fp8.rewrite(count)(variable)
+    assert variable.get_value() == 3
 
 
 def test_under_plain_jit_an_update_is_never_lost_in_silence():
@@ -86,6 +98,8 @@ def test_under_plain_jit_an_update_is_never_lost_in_silence():
         jax.jit(fp8.rewrite(lambda model, x: model(x) + 0))(Accumulator(), X)
     with pytest.warns(UserWarning, match="caller's argument does not see"):
         jax.jit(fp8.rewrite(call))(Accumulator(), X)
+    with pytest.warns(UserWarning, match="caller's argument does not see"):
+        jax.jit(fp8.rewrite(lambda model, x: Counter(model(x))))(Accumulator(), X)
 
 
 def test_an_fp8_weight_is_not_overwritten():
@@ -112,6 +126,12 @@ def test_batch_statistics_and_random_streams():
     for _ in range(2):
         assert_allclose(fp8.rewrite(call)(ours, x), theirs(x), atol=1e-6)
     assert_allclose(ours.layers[0].mean[...], theirs.layers[0].mean[...])
+
+
+def test_a_state_that_the_function_merges():
+    graph, state = nnx.split(Accumulator())
+    function = fp8.rewrite(lambda state, x: nnx.merge(graph, state)(x))
+    assert [function(state, X).item() for _ in range(2)] == [1, 2]
 
 
 def test_looking_changes_nothing():

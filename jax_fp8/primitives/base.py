@@ -38,6 +38,12 @@ class Op(ABC, Generic[Args]):
         leaves, tree = jax.tree.flatten(args)
         return self.primitive.bind(*leaves, op=self, tree=tree)
 
+    def abstract_eval(self, avals: Args) -> Sequence[Any]:
+        """The results vary across each manual mesh axis that some operand varies across."""
+        structs = jax.tree.map(lambda aval: compat.struct_of(compat.varying_as(aval, ())), avals)
+        leaves = jax.tree.leaves(avals)
+        return [compat.varying_as(each, leaves) for each in self.result_avals(structs)]
+
     @abstractmethod
     def result_avals(self, args: Args) -> Sequence[Any]: ...
 
@@ -78,8 +84,7 @@ def _on_host(x: Array) -> np.ndarray:
 
 
 def _abstract_eval(*avals: Any, op: Op, tree: Any) -> list[Any]:
-    structs = [compat.struct_of(compat.varying_as(aval, ())) for aval in avals]
-    return [compat.varying_as(each, avals) for each in op.result_avals(tree.unflatten(structs))]
+    return list(op.abstract_eval(tree.unflatten(avals)))
 
 
 def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any) -> Any:

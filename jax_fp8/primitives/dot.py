@@ -146,7 +146,7 @@ class Dot(Op[DotArgs], name="fp8_dot"):
             lhs, rhs = _pair(side, Operand.of(tangent), args.operands[1 - side])
             terms += linear.bind(DotArgs(lhs, rhs, args.group_sizes))
         (result,) = op.bind(args)
-        return [mark_saveable(result)], [sum(terms[1:], terms[0]) if terms else None]
+        return [mark_saveable(result, contraction)], [sum(terms[1:], terms[0]) if terms else None]
 
     def transpose(self, cotangents: Sequence[Any], args: DotArgs) -> DotArgs:
         side = LHS if ad.is_undefined_primal(args.lhs.data) else RHS
@@ -215,7 +215,14 @@ class Dot(Op[DotArgs], name="fp8_dot"):
         return pull_back(cotangent.astype(dtype))[0].astype(aval.dtype)
 
 
-def mark_saveable(x: Array) -> Array:
-    """A dot_general with the scalar one, which XLA removes and `dots_saveable` recognises."""
-    one = np.ones((), x.dtype)
-    return lax.dot_general(x, one, (((), ()), ((), ())), precision=lax.Precision.HIGHEST)
+def mark_saveable(x: Array, contraction: Contraction) -> Array:
+    """A dot_general with one, which XLA removes and remat's policies recognise.
+
+    It has a batch axis if the product has, since some policies save only dots that have none.
+    """
+    one, highest = np.ones((), x.dtype), lax.Precision.HIGHEST
+    if not contraction.batch[LHS]:
+        return lax.dot_general(x, one, (((), ()), ((), ())), precision=highest)
+    numbers = (((), ()), ((0,), (0,)))
+    marked = lax.dot_general(x[None], lax.broadcast(one, (1,)), numbers, precision=highest)
+    return lax.squeeze(marked, [0])

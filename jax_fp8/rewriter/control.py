@@ -1,15 +1,18 @@
 """Rewrites the bodies of loops, branches and calls. FP8 operands enter them as they are."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core.primitives import dot_general_p
 
 from jax_fp8 import compat
 from jax_fp8.blocks import Block, common_size
 from jax_fp8.operand import Operand
+from jax_fp8.primitives.dot import Dot
 from jax_fp8.rewriter.graph import Body, has_layouts
 from jax_fp8.rewriter.sources import array_of, operand_or_array
 from jax_fp8.rewriter.values import Step
@@ -86,6 +89,26 @@ def cond(enter: Enter, step: Step) -> list[Array]:
     return step.node.eqn.primitive.bind(index, *jax.tree.leaves(args), **params)
 
 
+@dataclass(frozen=True)
+class _PolicyForOurDot:
+    """A remat policy that decides for our dot as it would have for the one that was written."""
+
+    policy: Callable[..., Any]
+
+    def __call__(self, primitive: Any, *avals: Any, **params: Any) -> Any:
+        if primitive is not Dot.primitive or params["op"].contraction.grouped:
+            return self.policy(primitive, *avals, **params)
+        op, args = params["op"], params["tree"].unflatten(avals)
+        return self.policy(
+            dot_general_p,
+            *(jax.core.ShapedArray(x.shape, x.dtype) for x in args.operands),
+            dimension_numbers=(op.contraction.contracting, op.contraction.batch),
+            precision=op.contraction.precision,
+            preferred_element_type=op.dtype,
+            out_sharding=op.contraction.out_sharding,
+        )
+
+
 def remat(enter: Enter, step: Step) -> list[Array]:
     """Binds the primitive itself: `jax.checkpoint` would drop a differentiated one's barrier."""
     args = [operand_or_array(value) for value in step.inputs]
@@ -93,7 +116,8 @@ def remat(enter: Enter, step: Step) -> list[Array]:
     jaxpr, consts = compat.with_constants_as_inputs(traced)
     guarded = step.params["prevent_cse"]
     prevent_cse = any(guarded) if isinstance(guarded, tuple) else guarded
-    params = {**step.params, "jaxpr": jaxpr, "prevent_cse": prevent_cse}
+    policy = step.params["policy"] and _PolicyForOurDot(step.params["policy"])
+    params = {**step.params, "jaxpr": jaxpr, "prevent_cse": prevent_cse, "policy": policy}
     return step.node.eqn.primitive.bind(*consts, *jax.tree.leaves(args), **params)
 
 

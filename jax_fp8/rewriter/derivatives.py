@@ -15,7 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jax_fp8 import compat
-from jax_fp8.primitives import pullback
+from jax_fp8.primitives.pullback import Pullback, PullbackArgs
 from jax_fp8.replay import as_array
 from jax_fp8.rewriter import rules, sources
 from jax_fp8.rewriter.equations import (
@@ -118,7 +118,7 @@ class _Derivative:
     settings: Settings
 
     def jvp(
-        self, primals: Sequence[Array], tangents: Sequence[Any], *, under_vjp: bool = False
+        self, primals: Sequence[Array], tangents: Sequence[Any], *, is_transposed: bool = False
     ) -> tuple[list[Array], list[Any]]:
         perturbed = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
         given = [tangents[i] for i in perturbed]
@@ -129,7 +129,7 @@ class _Derivative:
             return [*outputs, *derivatives]
 
         closed = jax.make_jaxpr(both)(primals, given)
-        if not under_vjp and any(map(compat.is_custom_vjp_tangent, all_equations(closed))):
+        if not is_transposed and any(map(compat.is_custom_vjp_tangent, all_equations(closed))):
             return self._reverse_only(primals, perturbed, given)
         results = interpret(_FOLDING, self.settings, closed, [*primals, *given], len(given))
         return results[: len(results) // 2], results[len(results) // 2 :]
@@ -138,24 +138,28 @@ class _Derivative:
         self, primals: Sequence[Array], perturbed: Sequence[int], tangents: Sequence[Array]
     ) -> tuple[list[Array], list[Any]]:
         """For a `custom_vjp` on the differentiated path. The dots of its rule appear only later."""
-        function = _with_jvp(self.fused, functools.partial(self.jvp, under_vjp=True))
+        function = _with_jvp(self.fused, functools.partial(self.jvp, is_transposed=True))
         function = _of_some_arguments(function, primals, perturbed)
-        outputs, pull_back = jax.vjp(function, *(primals[i] for i in perturbed))
-        residuals, tree = jax.tree.flatten(pull_back)
+        outputs, linear = jax.linearize(function, *(primals[i] for i in perturbed))
+        residuals, tree = jax.tree.flatten(linear)
         avals = [jax.typeof(each).to_tangent_aval() for each in outputs]
+        floats = [i for i, aval in enumerate(avals) if aval.dtype != jax.dtypes.float0]
+        inputs = [compat.struct_of(jax.typeof(each)) for each in tangents]
 
-        def with_float0(floats: Sequence[Array]) -> list[Any]:
-            """An entry for each output, from one for each floating output."""
-            rest = iter(floats)
-            return [
-                np.zeros(aval.shape, aval.dtype) if aval.dtype == jax.dtypes.float0 else next(rest)
-                for aval in avals
-            ]
+        def backward(residuals: list[Array], cotangents: list[Array | None]) -> list[Array]:
+            # An output that nobody differentiates may have a NaN derivative, or none at all.
+            used = {i: ct for i, ct in zip(floats, cotangents, strict=True) if ct is not None}
 
-        def backward(residuals: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
-            pull_back = jax.tree.unflatten(tree, residuals)
-            closed = jax.make_jaxpr(lambda: pull_back(with_float0(cotangents)))()
+            def to_used_outputs(*tangents: Array) -> dict[int, Array]:
+                results = jax.tree.unflatten(tree, residuals)(*tangents)
+                return {i: results[i] for i in used}
+
+            closed = jax.make_jaxpr(lambda: jax.linear_transpose(to_used_outputs, *inputs)(used))()
             return run_rewritten(self.settings, closed, [])
 
-        floats = [aval for aval in avals if aval.dtype != jax.dtypes.float0]
-        return outputs, with_float0(pullback.tangents_of(backward, residuals, tangents, floats))
+        op = Pullback(backward, [avals[i] for i in floats])
+        found = dict(zip(floats, op.bind(PullbackArgs(residuals, list(tangents))), strict=True))
+        return outputs, [
+            found[i] if i in found else np.zeros(aval.shape, aval.dtype)
+            for i, aval in enumerate(avals)
+        ]

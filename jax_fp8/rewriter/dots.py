@@ -13,7 +13,7 @@ from jax_fp8.formats import BF16, FLOATS, is_fp8, is_one_of
 from jax_fp8.operand import Operand
 from jax_fp8.precision import obstacle
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
-from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot, DotArgs, mark_saveable
+from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot, DotArgs
 from jax_fp8.rewriter import casting, reporting, sources
 from jax_fp8.rewriter.equations import SCALED_DOTS
 from jax_fp8.rewriter.product import Product
@@ -64,9 +64,7 @@ def fold(settings: Settings, step: Step) -> list[Array] | None:
         args = chosen.op.quantized(chosen.args)
         record = reporting.note_fused(settings, step.node, args.operands, chosen.note or _REFS)
         record(chosen.op.gemm(), args)
-    (result,) = chosen.op.bind(chosen.args)
-    # Remat policies that saved XLA's dot should save ours.
-    return [mark_saveable(result) if step.name in DOTS and not step.has_tangent else result]
+    return chosen.op.bind(chosen.args)
 
 
 def _marked_saveable(step: Step) -> Value | None:
@@ -74,7 +72,11 @@ def _marked_saveable(step: Step) -> Value | None:
     if step.name != "dot_general":
         return None
     value, one = step.inputs
-    is_mark = one.shape == () and sources.constant_of(one) == 1 and value.dtype == step.output.dtype
+    no_axes, first_axis = ((), ()), ((0,), (0,))
+    forms = {(): (no_axes, no_axes), (1,): (no_axes, first_axis)}
+    is_product_with_scalar = step.params["dimension_numbers"] == forms.get(one.shape)
+    is_mark = is_product_with_scalar and sources.constant_of(one) == 1
+    is_mark &= value.dtype == step.output.dtype
     return value if is_mark else None
 
 

@@ -1,10 +1,10 @@
 """Changes that a traced function makes to its arguments, of which it sees only copies."""
 
+import enum
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,82 +18,96 @@ _ADVICE = (
 )
 
 
-def objects_in(tree: Any) -> list[Any]:
-    """The leaves, with each node that is not a plain container as one. Only those hold state."""
-    return jax.tree.leaves(tree, is_leaf=_is_not_container)
+class Returned(enum.Enum):
+    """How a changed array is among the function's results."""
+
+    IN_ITS_OBJECT = enum.auto()
+    # The caller may store it, or may think that the object has it.
+    BY_ITSELF = enum.auto()
+    NOT = enum.auto()
 
 
-def objects_by_path(tree: Any) -> dict[Any, Any]:
-    return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_not_container))
+def _nnx() -> Any:
+    """None unless the program uses it."""
+    return sys.modules.get("flax.nnx")
 
 
 def _is_not_container(x: Any) -> bool:
     return not isinstance(x, dict | list | tuple | None)
 
 
+def entries(tree: Any) -> list[Any]:
+    """What the tree's plain containers hold: arrays, other values, and objects."""
+    return jax.tree.leaves(tree, is_leaf=_is_not_container)
+
+
 def leaves_by_path(tree: Any) -> dict[Any, Any]:
     return dict(jax.tree.leaves_with_path(tree, is_leaf=is_fp8_array))
 
 
-@dataclass(frozen=True)
-class Change:
-    """An argument's leaf that the function replaced or added, and did not return in its object."""
-
-    original: Any  # The caller's object.
-    path: Any
-    value: Any
-    # Whether the value is among the results as a bare array, which may or may not be meant.
-    is_returned: bool
-
-    def __str__(self) -> str:
-        return f"{type(self.original).__name__}{jax.tree_util.keystr(self.path)}"
+def new_entries(args: Any, kwargs: Any, accounted_for: set[int]) -> list[str]:
+    """Names the entries of plain containers whose ids are not among these."""
+    if set(map(id, entries((args, kwargs)))) <= accounted_for:
+        return []
+    return [
+        f"argument {jax.tree_util.keystr(path)}"
+        for tree in (args, kwargs)
+        for path, x in jax.tree.leaves_with_path(tree, is_leaf=_is_not_container)
+        if id(x) not in accounted_for
+    ]
 
 
-def keep_changes(changes: Sequence[Change], updated: Sequence[tuple[Any, Any]]) -> None:
-    """Writes each updated copy into its original where that lasts, and is loud elsewhere."""
-    nnx = sys.modules.get("flax.nnx")
-    lost = [change for change in changes if not _can_write(nnx, change)]
-    for change in lost:
-        if not change.is_returned:
+def holders_in(result: Any, kind: type) -> list[Any]:
+    """The objects in a result that would carry the state of an argument of this type."""
+    kinds = (kind,) if _nnx() is None else (kind, _nnx().Variable)
+    found = jax.tree.leaves(result, is_leaf=lambda x: isinstance(x, kinds))
+    return [each for each in found if isinstance(each, kinds)]
+
+
+def keep(original: Any, updated: Any, changes: Mapping[Any, Returned], is_traced: bool) -> None:
+    """Writes the updated copy into the caller's object where that lasts, and is loud elsewhere."""
+    if _can_write(original, changes, is_traced):
+        nnx = _nnx()
+        nnx.update(original, nnx.state(updated) if isinstance(updated, nnx.Pytree) else updated)
+        return
+    for path, returned in changes.items():
+        name = f"{type(original).__name__}{jax.tree_util.keystr(path)}"
+        if returned is Returned.NOT:
             raise RewriteError(
-                f"the function changes {change} in place, and that change would be lost. {_ADVICE}"
+                f"the function changes {name} in place, and that change would be lost. {_ADVICE}"
             )
-    if lost:
-        warn_of_loss(str(lost[0]))
-    elif nnx is not None:
-        for original, copy in updated:
-            nnx.update(original, nnx.state(copy))
+        if returned is Returned.BY_ITSELF:
+            warn_of_loss(name)
 
 
-def warn_of_loss(what: str) -> None:
-    message = f"the function changes {what} in place, and the caller's argument does not"
-    warnings.warn(f"{message} see that change. {_ADVICE}", stacklevel=5)
+def warn_of_loss(name: str) -> None:
+    message = f"the function changes {name} in place, and the caller's argument does not"
+    warnings.warn(f"{message} see that change. {_ADVICE}", stacklevel=2)
 
 
-def _can_write(nnx: Any, change: Change) -> bool:
-    if nnx is None or not isinstance(change.original, nnx.Pytree | nnx.Variable | nnx.State):
+def _can_write(original: Any, changed: Iterable[Any], is_traced: bool) -> bool:
+    nnx = _nnx()
+    if nnx is None or not isinstance(original, nnx.Pytree | nnx.Variable | nnx.State):
         return False
     # A wide array in an FP8 weight's place would undo its quantization for good.
-    if is_fp8_array(leaves_by_path(change.original).get(change.path)):
+    leaves = leaves_by_path(original)
+    if any(is_fp8_array(leaves.get(path)) for path in changed):
         return False
-    # Under a plain JAX transformation the original is itself a copy, which nobody reads again.
-    is_traced = isinstance(change.value, jax.core.Tracer)
-    return not is_traced or _within_nnx_transform(nnx)
-
-
-def _within_nnx_transform(nnx: Any) -> bool:
+    if not is_traced:
+        return True
+    # A transformation makes copies too, and only NNX's own read theirs again.
+    is_a_copy = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(original))
     context = sys.modules[nnx.update_context.__module__].GRAPH_CONTEXT
-    return any(context.update_context_stacks.values())
+    return is_a_copy and any(context.update_context_stacks.values())
 
 
-def refuse_shared_variables(original: Any, changed: Sequence[Any], arguments: Any) -> None:
+def refuse_shared_variables(original: Any, changed: Iterable[Any], arguments: Any) -> None:
     """Each use of a shared NNX variable had a copy of its own, and missed the others' changes."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is None or not changed:
+    if _nnx() is None:
         return
 
     def is_variable(x: Any) -> bool:
-        return isinstance(x, nnx.Variable)
+        return isinstance(x, _nnx().Variable)
 
     counts = Counter(map(id, jax.tree.leaves(arguments, is_leaf=is_variable)))
     for path, each in jax.tree.leaves_with_path(original, is_leaf=is_variable):
