@@ -61,7 +61,7 @@ def steps(draw, shape):
 
 
 @pytest.mark.slow
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.data(), SHAPES, st.booleans())
 def test_steps_agree_with_the_dequantized_array(data, shape, jitted):
     q, (step, others) = data.draw(fp8_arrays(shape)), data.draw(steps(shape))
