@@ -97,7 +97,7 @@ TEST(it_notices_a_fault_in_an_instruction) {
     model_fault = fault;
     const std::string failure = verdict_on(levels().end()[-from_end].kernels);
     model_fault = ModelFault::kNone;
-    CHECK(failure.starts_with("gemm of "), kModelFaultNames[static_cast<int>(fault)]);
+    CHECK(failure.starts_with("jax_fp8_gemm of "), kModelFaultNames[static_cast<int>(fault)]);
   }
 }
 #endif
