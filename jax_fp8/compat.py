@@ -179,7 +179,7 @@ def ready_for_custom_partitioning(context: Any, platform: str | None) -> Iterato
         yield context
         return
     if axes.device_assignment is None:
-        devices = _devices(platform)[: axes.num_devices]
+        devices = backend_devices(module, platform)[: axes.num_devices]
         if len(devices) == axes.num_devices:
             axes = dataclasses.replace(axes, device_assignment=tuple(devices))
     mesh = context.avals_out[0].sharding.mesh
@@ -192,7 +192,10 @@ def ready_for_custom_partitioning(context: Any, platform: str | None) -> Iterato
         module.add_keepalive(keepalives)
 
 
-def _devices(platform: str | None) -> Sequence[Any]:
+def backend_devices(module: Any, platform: str | None) -> Sequence[Any]:
+    """Of the client that a module is lowered for, which may be a topology's and only compile."""
+    if module.backend is not None:
+        return module.backend.devices()
     try:
         return jax.devices(platform)
     except RuntimeError:

@@ -4,8 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
-import jax
 from jax.interpreters import mlir
+
+from jax_fp8 import compat
 
 GPUS = ("cuda", "rocm")
 ACCELERATORS = (*GPUS, "tpu")
@@ -36,9 +37,10 @@ class Device:
             return cls(platform, takes_layouts=True)
         axes = module.axis_context
         count = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
-        # A lowering is not told its devices, so it suits a generation only if all are of it. A CPU
-        # has none, and a program can be lowered for CUDA there.
-        generations = {getattr(each, "compute_capability", "") for each in jax.local_devices()}
+        # A lowering is not told which of them it will run on, so it suits a generation only if all
+        # are of it. A CPU has none, and a program can be lowered for CUDA there.
+        devices = compat.backend_devices(module, platform)
+        generations = {getattr(each, "compute_capability", "") for each in devices}
         major, _, minor = (generations.pop() if len(generations) == 1 else "").partition(".")
         if not major.isdigit():
             return cls(platform, takes_layouts=True)
