@@ -79,7 +79,8 @@ def test_a_level_that_fails_its_self_check_is_dropped_with_one_warning(fault, fa
         "-c", PRELUDE + again + TWO_PRODUCTS, JAX_FP8_CPU_ISA="amx-model", JAX_FP8_MODEL_FAULT=fault
     )
     assert process.stdout.strip() == chosen
-    warning = r"level '(.*)' failed its self-check \(jax_fp8_gemm of .* is .*, not .*\).*Please"
+    failure = r"\(jax_fp8_gemm of .* is .*, not .*\)"
+    warning = rf"level '(.*)' failed its self-check {failure}.*Please report"
     assert re.findall(warning, process.stderr) == failing
 
 
