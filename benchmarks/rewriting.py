@@ -18,32 +18,27 @@ DEEPEST = 1000
 ROUNDS = 3
 
 
-def cold_seconds(function: Callable[..., Any], *args: Any) -> tuple[float, float]:
-    """To trace and lower, and to compile."""
+def cold_seconds(compiles: bool, function: Callable[..., Any], *args: Any) -> np.ndarray:
+    """To trace, to lower, and to compile if asked."""
     jax.clear_caches()
-    start = time.perf_counter()
-    lowered = jax.jit(function).lower(*args)
-    middle = time.perf_counter()
-    lowered.compile()
-    return middle - start, time.perf_counter() - middle
-
-
-def trace_seconds(function: Callable[..., Any], *args: Any) -> tuple[float, float]:
-    """To trace, and to lower."""
-    jax.clear_caches()
-    start = time.perf_counter()
+    times = [time.perf_counter()]
     traced = jax.jit(function).trace(*args)
-    middle = time.perf_counter()
-    traced.lower()
-    return middle - start, time.perf_counter() - middle
+    times.append(time.perf_counter())
+    lowered = traced.lower()
+    times.append(time.perf_counter())
+    if compiles:
+        lowered.compile()
+        times.append(time.perf_counter())
+    return np.diff(times)
 
 
-def medians(seconds: Callable[..., Any], stock: Sequence[Any], ours: Sequence[Any]) -> list[Any]:
+def medians(cases: Sequence[Any], *, compiles: bool) -> list[Any]:
     """Each case is a function and its arguments."""
-    return np.median([[seconds(*stock), seconds(*ours)] for _ in range(ROUNDS)], axis=0).tolist()
+    rounds = [[cold_seconds(compiles, *case) for case in cases] for _ in range(ROUNDS)]
+    return np.median(rounds, axis=0).tolist()
 
 
-def cases(function: Callable[..., Any], params: Any, *inputs: Any) -> tuple[Any, Any]:
+def stock_and_ours(function: Callable[..., Any], params: Any, *inputs: Any) -> tuple[Any, Any]:
     params8 = fp8.quantize_params(function, params, *inputs)
     return (function, params, *inputs), (fp8.rewrite(function, strict=True), params8, *inputs)
 
@@ -52,22 +47,23 @@ def gpt2(layers: int) -> tuple[Any, Any]:
     config = Config(layers, heads=4, width=128, vocabulary=512)
     params = make_params(random_tensors(config), config, jnp.float32, stacked=False)
     inputs = jnp.arange(16), empty_cache(config, 16, stacked=False), jnp.int32(0)
-    return cases(forward, params, *inputs)
+    return stock_and_ours(forward, params, *inputs)
 
 
 def linen_mlp(layers: int) -> tuple[Any, Any]:
     model = nn.Sequential([step for _ in range(layers) for step in (nn.Dense(64), nn.gelu)])
     x = jnp.ones((4, 64))
-    return cases(model.apply, model.init(jax.random.key(0), x), x)
+    return stock_and_ours(model.apply, model.init(jax.random.key(0), x), x)
 
 
 def tracing_row(model: Callable[[int], tuple[Any, Any]]) -> tuple[Any, ...]:
-    stock, ours = medians(trace_seconds, *model(DEEPEST))
+    stock, ours = medians(model(DEEPEST), compiles=False)
     return model.__name__, *stock, *ours, ours[0] / stock[0] - 1, sum(ours) / sum(stock) - 1
 
 
 def row(layers: int) -> tuple[Any, ...]:
-    stock, ours = medians(cold_seconds, *gpt2(layers))
+    stages = medians(gpt2(layers), compiles=True)
+    stock, ours = ((tracing + lowering, compiling) for tracing, lowering, compiling in stages)
     added = ours[0] - stock[0]
     return layers, *stock, *ours, added / layers * 1e3, added / sum(stock), sum(ours) / sum(stock)
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jax_fp8 import formats, leaf_changes
+from jax_fp8 import compat, formats, leaf_changes
 from jax_fp8.arithmetic import WideArithmetic
 from jax_fp8.blocks import Block, Shape, broadcast_block, inverse, other_axes, permuted
 from jax_fp8.operand import Operand
@@ -89,9 +89,8 @@ class Fp8Array(WideArithmetic):
         return cls.__new__(cls)._fill(data, scale, storage, memo)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        block, order, dtype, fault = self._storage
-        if fault is not None:
-            raise ValueError(fault.message)
+        self._storage.raise_fault()
+        block, order, dtype, _ = self._storage
         return _PICKLE_VERSION, self._data, self._scale, block, order, dtype.name
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -148,7 +147,7 @@ class Fp8Array(WideArithmetic):
         stored = self._data.sharding
         if not self._storage.order or not isinstance(stored, jax.sharding.NamedSharding):
             return stored
-        entries = permuted((*stored.spec, *(None,) * self.ndim), inverse(self._axes))
+        entries = permuted(compat.padded_spec(stored.spec, self.ndim), inverse(self._axes))
         return stored.update(spec=stored.spec.update(partitions=entries))
 
     @property
@@ -302,8 +301,7 @@ def source_of(q: Fp8Array) -> Array | None:
 
 def stored_order(q: Fp8Array) -> tuple[int, ...]:
     """The logical axis at each axis of the pytree's leaves."""
-    if q._storage.fault is not None:
-        raise ValueError(q._storage.fault.message)
+    q._storage.raise_fault()
     return q._axes
 
 

@@ -1,14 +1,12 @@
 """The places where supported JAX releases differ, or where JAX's types need a helper."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core.primitives import remat_p
-from jax.interpreters import mlir
 
 
 def struct_of(aval: Any) -> jax.ShapeDtypeStruct:
@@ -28,10 +26,14 @@ def varying_as(aval: Any, sources: Sequence[Any]) -> Any:
     return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
 
 
+def padded_spec(spec: Any, ndim: int) -> tuple[Any, ...]:
+    """An entry for each of `ndim` axes. A spec may leave out the last ones."""
+    return (*spec, *(None,) * ndim)[:ndim]
+
+
 def partitions(aval: Any) -> tuple[Any, ...]:
     """The explicit mesh axes of each array axis."""
-    ndim = len(aval.shape)
-    return (*aval.sharding.spec.partitions, *(None,) * ndim)[:ndim]
+    return padded_spec(aval.sharding.spec.partitions, len(aval.shape))
 
 
 def mesh_axes(entry: Any) -> tuple[Any, ...]:
@@ -39,6 +41,11 @@ def mesh_axes(entry: Any) -> tuple[Any, ...]:
     if entry is None or entry is jax.P.UNCONSTRAINED:
         return ()
     return entry if isinstance(entry, tuple) else (entry,)
+
+
+def shard_count(mesh: Any, entry: Any) -> int:
+    """Into how many parts one entry of a PartitionSpec splits its axis."""
+    return math.prod(mesh.shape[name] for name in mesh_axes(entry))
 
 
 def mapped_axis(x: Any, whole_shape: Sequence[int]) -> int | None:
@@ -88,13 +95,14 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def with_constants_as_inputs(closed: Any) -> tuple[Any, Sequence[Any]]:
     """An open jaxpr whose first inputs are the constants, and their values."""
     jaxpr, consts = open_jaxpr(closed)
+    if not consts:
+        return jaxpr, consts
+
+    def call(*inputs: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, inputs[: len(consts)], *inputs[len(consts) :])
+
     avals = [struct_of(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
-    if consts:
-        count = len(consts)
-        closed = jax.make_jaxpr(lambda *x: jax.core.eval_jaxpr(jaxpr, x[:count], *x[count:]))(
-            *avals
-        )
-    return open_jaxpr(closed)[0], consts
+    return open_jaxpr(jax.make_jaxpr(call)(*avals))[0], consts
 
 
 def bind_again(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -157,47 +165,3 @@ def holds_backward_rule(eqn: Any) -> bool:
     """Whether the equation is a `custom_vjp`, before or after it is differentiated."""
     is_call = eqn.primitive.name in ("custom_vjp_call", "call_hi_primitive")
     return is_call or is_custom_vjp_tangent(eqn)
-
-
-class _Keepalives(list):
-    """Compiling needs these and running does not, so a serialized executable leaves them out."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, ()
-
-
-@contextlib.contextmanager
-def ready_for_custom_partitioning(context: Any, platform: str | None) -> Iterator[Any]:
-    """A lowering context within which a rule may use `custom_partitioning`.
-
-    That wants devices, if only to give a mesh its shape. JAX passes them to a lowering only if it
-    finds the call in the program beforehand, and then it refuses an `AbstractMesh`.
-    """
-    module, keepalives = context.module_context, _Keepalives()
-    axes = module.axis_context
-    if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
-        yield context
-        return
-    if axes.device_assignment is None:
-        devices = backend_devices(module, platform)[: axes.num_devices]
-        if len(devices) == axes.num_devices:
-            axes = dataclasses.replace(axes, device_assignment=tuple(devices))
-    mesh = context.avals_out[0].sharding.mesh
-    if axes.abstract_mesh is None and mesh.size == axes.num_devices:
-        # GSPMD is given none, and the partitioner's callbacks would see no axis names.
-        axes = dataclasses.replace(axes, abstract_mesh=mesh)
-    yield context.replace(module_context=module.replace(axis_context=axes, keepalives=keepalives))
-    # `jax.export` refuses a module with any, even an empty list.
-    if keepalives:
-        module.add_keepalive(keepalives)
-
-
-def backend_devices(module: Any, platform: str | None) -> Sequence[Any]:
-    """Of the client that a module is lowered for, which may be a topology's and only compile."""
-    if module.backend is not None:
-        return module.backend.devices()
-    try:
-        return jax.devices(platform)
-    except RuntimeError:
-        # A program can be lowered for a platform that this machine lacks.
-        return []

@@ -161,7 +161,7 @@ def _is_shard(whole: Shape, local: Shape, spec: StoredSpec) -> bool:
     names = [compat.mesh_axes(entry) for entry in spec]
     if len(names) != len(whole) or not set().union(*names) <= set(mesh.manual_axes):
         return False
-    counts = [math.prod(mesh.shape[name] for name in each) for each in names]
+    counts = [compat.shard_count(mesh, entry) for entry in spec]
     return whole == tuple(n * count for n, count in zip(local, counts, strict=True))
 
 
@@ -176,7 +176,7 @@ def _local_blocks(
         names = compat.mesh_axes(entry)
         if size is None or not names or scale.shape[axis] * size == length:
             continue
-        whole = length * math.prod(mesh.shape[name] for name in names)
+        whole = length * compat.shard_count(mesh, entry)
         if scale.shape[axis] != -(-whole // size):
             message = f"a shard_map split an Fp8Array's blocks. {_SPELLING_FOR_BLOCKS}"
             return storage._replace(fault=Fault(message, ())), scale

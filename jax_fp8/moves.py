@@ -21,6 +21,7 @@ from jax_fp8.blocks import (
     common_size,
     other_axes,
     permuted,
+    removed,
     replaced,
     reshape_groups,
 )
@@ -122,10 +123,10 @@ class DropAxis(Move):
     axis: int
 
     def operand(self, x: Operand) -> Operand:
-        return x.reshape(permuted(x.shape, other_axes(x.ndim, [self.axis])))
+        return x.reshape(removed(x.shape, self.axis))
 
     def lineage(self, axes: Lineage) -> Lineage:
-        return permuted(axes, other_axes(len(axes), [self.axis]))
+        return removed(axes, self.axis)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Operand:
 
     def stored_spec(self, spec: Any) -> tuple[Any, ...]:
         """The mesh axes of each stored axis, from those of the leading logical ones."""
-        return permuted((*spec, *(None,) * self.ndim), self.order)
+        return permuted(compat.padded_spec(spec, self.ndim), self.order)
 
     @property
     def stored_scales(self) -> Blocks | None:

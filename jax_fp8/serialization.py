@@ -13,8 +13,7 @@ _VERSION = 1
 
 
 def storage_to_text(storage: Storage) -> str:
-    if storage.fault is not None:
-        raise ValueError(storage.fault.message)
+    storage.raise_fault()
     fields = {"block": storage.block, "order": storage.order, "dtype": storage.dtype.name}
     return json.dumps({"version": _VERSION, **fields})
 

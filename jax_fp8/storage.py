@@ -42,6 +42,10 @@ class Storage(NamedTuple):
         """Whether no axis is permuted or cut into blocks, so that any change is taken rightly."""
         return not self.order and set(self.block or ()) <= {1, None}
 
+    def raise_fault(self) -> None:
+        if self.fault is not None:
+            raise ValueError(self.fault.message)
+
     def full_order(self, ndim: int) -> tuple[int, ...]:
         """The logical axis at each stored axis."""
         leading = ndim - len(self.order)

@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.sharding import AxisType
 
 from jax_fp8 import _native
 
@@ -48,3 +49,10 @@ def level(request, monkeypatch):
     assert _native.cpu_level() == request.param, "the level failed its self-check"
     yield request.param
     _native.select_cpu_level(before)
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def mesh(request):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (request.param,) * 2)
+    with jax.set_mesh(mesh):
+        yield mesh

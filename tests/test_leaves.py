@@ -26,13 +26,6 @@ from tests.support import (
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def mesh(request):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (request.param,) * 2)
-    with jax.set_mesh(mesh):
-        yield mesh
-
-
 def column_sums(w, specs, out=None, **options):
     @jax.shard_map(in_specs=(specs,), out_specs=P(out), **options)
     def sums(w):

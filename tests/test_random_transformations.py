@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 
 import jax_fp8 as fp8
 from tests.support import BF16, E8M0, F32, FP8, dequantized, f64, run_on_kernels
+from tests.test_rewrite import custom_jvp, custom_vjp
 from tests.test_rewrite_random import Chain
 
 # Raise it to search further.
@@ -50,18 +51,6 @@ def program(seed):
         return jnp.resize(y, x.shape) / 16 + y.sum() / y.size
 
     return function
-
-
-def with_custom_vjp(f):
-    wrapped = jax.custom_vjp(f)
-    wrapped.defvjp(lambda x, w: (wrapped(x, w), None), lambda _, g: (2 * g, None))
-    return wrapped
-
-
-def with_custom_jvp(f):
-    wrapped = jax.custom_jvp(f)
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), 2 * tangents[0]))
-    return wrapped
 
 
 def stacked(w, axis=0):
@@ -99,8 +88,8 @@ TRANSFORMATIONS = {
     "transposed": lambda f: lambda x, w: f(x, w.transpose(2, 0, 1)),
     "grad": lambda f: lambda x, w: jax.grad(lambda x: (f(x, w) ** 2).sum())(x),
     "jvp": lambda f: lambda x, w: sum(jax.jvp(lambda x: f(x, w), (x,), (x + 1,))),
-    "custom_jvp": with_custom_jvp,
-    "custom_vjp": with_custom_vjp,
+    "custom_jvp": custom_jvp,
+    "custom_vjp": custom_vjp,
     "shard_map": over_shards,
 }
 

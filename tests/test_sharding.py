@@ -31,13 +31,6 @@ from tests.support import (
 )
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def mesh(request):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (request.param,) * 2)
-    with jax.set_mesh(mesh):
-        yield mesh
-
-
 def put(x, *spec):
     """An Fp8Array's scale is split like its data where it can be."""
 

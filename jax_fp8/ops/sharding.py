@@ -1,6 +1,5 @@
 """Turns a wide model's shardings into those of its FP8 leaves."""
 
-import math
 from typing import Any
 
 import jax
@@ -45,7 +44,7 @@ def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
     if len(spec) > q.ndim:
         raise ValueError(f"params8{name} has shape {q.shape}, which is too few axes for {spec}")
     mesh = wide.mesh if isinstance(wide, NamedSharding) else _mesh_for(q, mesh)
-    entries = (*spec, *(None,) * (q.ndim - len(spec)))
+    entries = compat.padded_spec(spec, q.ndim)
     unknown = {axis for entry in entries for axis in compat.mesh_axes(entry)} - set(mesh.axis_names)
     if unknown and not mesh.empty:
         raise ValueError(f"params8{name} has {spec}, but the mesh's axes are {mesh.axis_names}")
@@ -54,7 +53,7 @@ def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
     data_spec, scale_spec = permuted(entries, order), []
     for axis, entry, scales in zip(order, data_spec, scale_shape, strict=True):
         # Without a mesh, JAX will say so if whole blocks do not divide among the devices.
-        count = 1 if mesh.empty else math.prod(mesh.shape[a] for a in compat.mesh_axes(entry))
+        count = 1 if mesh.empty else compat.shard_count(mesh, entry)
         size = q.block[axis] if q.block else 1
         follows = scales > 1 and size is not None and q.shape[axis] % (size * count) == 0
         scale_spec.append(entry if follows else None)

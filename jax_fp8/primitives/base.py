@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_fp8 import compat
 from jax_fp8.primitives.device import ACCELERATORS, Device
+from jax_fp8.primitives.lowering_context import ready_for_custom_partitioning
 
 Args = TypeVar("Args")
 
@@ -88,7 +89,7 @@ def _abstract_eval(*avals: Any, op: Op, tree: Any) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *values: Any, op: Op, tree: Any) -> Any:
-    with compat.ready_for_custom_partitioning(context, platform) as context:
+    with ready_for_custom_partitioning(context, platform) as context:
         target = Target(Device.of(platform, context), context)
 
         def body(*leaves: Array) -> list[Array]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fp8.blocks import other_axes, permuted, replaced
+from jax_fp8.blocks import removed, replaced
 from jax_fp8.operand import Operand
 
 
@@ -55,5 +55,5 @@ def loop_over(size: int, function: Callable[[Any], Any], args: Any, axes: Any) -
 def _example(x: Array, index: Array, axis: int) -> Array:
     if x.shape[axis] == 0:
         # A loop over an empty batch is traced, and never runs.
-        return jnp.zeros(permuted(x.shape, other_axes(x.ndim, [axis])), x.dtype)
+        return jnp.zeros(removed(x.shape, axis), x.dtype)
     return lax.dynamic_index_in_dim(x, index, axis, keepdims=False)

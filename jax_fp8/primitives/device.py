@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax.interpreters import mlir
 
-from jax_fp8 import compat
+from jax_fp8.primitives.lowering_context import backend_devices
 
 GPUS = ("cuda", "rocm")
 ACCELERATORS = (*GPUS, "tpu")
@@ -39,7 +39,7 @@ class Device:
         count = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
         # A lowering is not told which of them it will run on, so it suits a generation only if all
         # are of it. A CPU has none, and a program can be lowered for CUDA there.
-        devices = compat.backend_devices(module, platform)
+        devices = backend_devices(module, platform)
         generations = {getattr(each, "compute_capability", "") for each in devices}
         major, _, minor = (generations.pop() if len(generations) == 1 else "").partition(".")
         if not major.isdigit():

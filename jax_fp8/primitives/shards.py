@@ -60,7 +60,7 @@ class Shard:
         return tuple(axis for label in labels for axis in self.split.get(label, ()))
 
     def count(self, label: str | None) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.mesh_axes([label]))
+        return compat.shard_count(self.mesh, self.split.get(label))
 
     def local_size(self, label: Any) -> int:
         return self.labels.sizes[label] // self.count(label)
@@ -122,6 +122,6 @@ def choose_split(
                 continue
             taken = {axis for used in split.values() for axis in used}
             free = tuple(axis for axis in compat.mesh_axes(entry) if axis not in taken)
-            if free and labels.sizes[label] % math.prod(mesh.shape[axis] for axis in free) == 0:
+            if free and labels.sizes[label] % compat.shard_count(mesh, free) == 0:
                 split[label] = free
     return Shard(device, mesh, labels, split)
