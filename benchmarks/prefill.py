@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp8 as fp8
+from benchmarks.models import LLAMA
 from benchmarks.timing import interleaved, print_table
 from examples import llama_model
 
@@ -19,17 +20,7 @@ Model = tuple[Callable[..., Any], Any, Callable[[Any], tuple[Any, ...]]]
 
 def llama_prefill(tokens: int) -> Model:
     """0.33B parameters, with a tied head that scores the last token."""
-    settings = {
-        "model_type": "llama",
-        "vocab_size": 16384,
-        "hidden_size": 1536,
-        "intermediate_size": 4096,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
-        "num_key_value_heads": 4,
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": True,
-    }
+    settings = {**LLAMA, "tie_word_embeddings": True}
     config = llama_model.Config.from_json(settings)
 
     def prefill(params: Any, *inputs: Any) -> jax.Array:

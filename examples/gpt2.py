@@ -1,4 +1,4 @@
-"""Runs GPT-2 with FP8 weights beside the stock f32 and bf16 models: `make demo`."""
+"""Runs GPT-2 with FP8 weights and cache beside the stock f32 and bf16 models: `make demo`."""
 
 import argparse
 import statistics
@@ -83,7 +83,7 @@ def random_weights(config: Config) -> Weights:
 
 class Model:
     def __init__(self, weights: Weights, dtype: Any, stacked: bool, quantized: bool) -> None:
-        self.config, self.stacked = weights.config, stacked
+        self.config, self.stacked, self.quantized = weights.config, stacked, quantized
         self.params = make_params(weights.tensors, self.config, dtype, stacked)
         self.forward: Callable[..., Any] = forward
         if quantized:
@@ -97,7 +97,9 @@ class Model:
         self._step = jax.jit(step, donate_argnums=2)
 
     def inputs(self, tokens: Sequence[int], length: int) -> tuple[Any, ...]:
-        return jnp.array(tokens), empty_cache(self.config, length, self.stacked), jnp.int32(0)
+        cache = empty_cache(self.config, length, self.stacked)
+        cache = fp8.quantize_cache(cache) if self.quantized else cache
+        return jnp.array(tokens), cache, jnp.int32(0)
 
     def megabytes(self) -> float:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self.params)) / 1e6

@@ -15,12 +15,20 @@ from examples.model_files import load_config, load_tokenizer
 
 
 def generate(
-    config: Config, params: Params, prompt: Sequence[int], count: int, dtype: str
+    config: Config,
+    params: Params,
+    prompt: Sequence[int],
+    count: int,
+    dtype: str,
+    fp8_cache: bool = True,
 ) -> Iterator[int]:
     """The likeliest next token, `count` times."""
     # `rewrite` sends each product with an FP8 weight to the kernels, which read it as it lies.
-    step = jax.jit(fp8.rewrite(functools.partial(forward, config)), donate_argnums=3)
+    model = functools.partial(forward, config, only_last=True)
+    step = jax.jit(fp8.rewrite(model), donate_argnums=3)
     cache = empty_cache(config, len(prompt) + count, dtype)
+    if fp8_cache:
+        cache = fp8.quantize_cache(cache)
     tokens, start = list(prompt), 0
     for _ in range(count):
         logits, cache = step(params, jnp.array(tokens), jnp.array(start), cache)
@@ -29,7 +37,7 @@ def generate(
         yield tokens[0]
 
 
-def complete(model: str, prompt: str, count: int, dtype: str) -> str:
+def complete(model: str, prompt: str, count: int, dtype: str, fp8_cache: bool = True) -> str:
     settings = load_config(model)
     config = Config.from_json(settings)
     tokenizer = load_tokenizer(model)
@@ -42,7 +50,7 @@ def complete(model: str, prompt: str, count: int, dtype: str) -> str:
     print(f"{len(params)} tensors, {quantized} in FP8, {megabytes:.0f} MB", file=sys.stderr)
 
     ends = settings.get("eos_token_id")
-    for token in generate(config, params, tuple(tokens), count, dtype):
+    for token in generate(config, params, tuple(tokens), count, dtype, fp8_cache):
         if token in (ends if isinstance(ends, list) else [ends]):
             break
         tokens.append(token)
@@ -57,13 +65,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="bfloat16", help="of the activations"
     )
+    parser.add_argument(
+        "--cache", choices=["fp8", "wide"], default="fp8", help="of keys and values"
+    )
     args = parser.parse_args(argv)
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
     if Path(args.model).is_file():
         parser.error("pass the model's folder, which has its config and its tokenizer")
     try:
-        print(complete(args.model, args.prompt, args.tokens, args.dtype))
+        print(complete(args.model, args.prompt, args.tokens, args.dtype, args.cache == "fp8"))
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

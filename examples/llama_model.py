@@ -62,7 +62,7 @@ def rotary_frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:
 
 
 def random_tensors(config: Mapping[str, Any], seed: int = 0) -> dict[str, np.ndarray]:
-    """Weights in f32 for a Llama `config.json` with a tied head."""
+    """Weights in f32 for a Llama `config.json`."""
     width, inner = config["hidden_size"], config["intermediate_size"]
     shared = width // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {
@@ -79,9 +79,12 @@ def random_tensors(config: Mapping[str, Any], seed: int = 0) -> dict[str, np.nda
     shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+    shapes = {f"model.{name}": shape for name, shape in shapes.items()}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head"] = shapes["model.embed_tokens"]
     rng = np.random.default_rng(seed)
     return {
-        f"model.{name}.weight": 0.02 * rng.standard_normal(shape, np.float32) + ("norm" in name)
+        f"{name}.weight": 0.02 * rng.standard_normal(shape, np.float32) + ("norm" in name)
         for name, shape in shapes.items()
     }
 
@@ -133,9 +136,17 @@ def mlp(params: Params, name: str, x: Array) -> Array:
 
 
 def forward(
-    config: Config, params: Params, tokens: Array, start: Array, cache: Cache
+    config: Config,
+    params: Params,
+    tokens: Array,
+    start: Array,
+    cache: Cache,
+    only_last: bool = False,
 ) -> tuple[Array, Cache]:
-    """The logits after each of `tokens`, which begin at position `start`, in the cache's dtype."""
+    """The logits after each of `tokens`, or only the last, in the cache's dtype.
+
+    The tokens begin at position `start`.
+    """
     x = params["model.embed_tokens.weight"][tokens].astype(cache[0][0].dtype)
     new_cache = []
     for index, cached in enumerate(cache):
@@ -146,5 +157,5 @@ def forward(
         normed = rms_norm(config, params, f"{layer}.post_attention_layernorm", x)
         x += mlp(params, f"{layer}.mlp", normed)
         new_cache.append(cached)
-    x = rms_norm(config, params, "model.norm", x)
+    x = rms_norm(config, params, "model.norm", x[-1:] if only_last else x)
     return linear(params, config.output_weight, x), new_cache

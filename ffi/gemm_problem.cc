@@ -47,8 +47,9 @@ constexpr SideNames kRhs{"rhs",       "rhs_scale", "rhs_index", "rhs_contracting
 // One side as the caller described it.
 struct Input {
   const SideNames* names;
-  const Buffer *stack = nullptr, *scale = nullptr, *index = nullptr;
+  const Buffer *given = nullptr, *scale = nullptr, *index = nullptr;
   Buffer data = {};  // Without the stack's axis.
+  Stack stack = {};
   Ints contracting = {}, batch = {};
   BlockSizes block = {};
   std::vector<int> free = {};
@@ -61,46 +62,28 @@ struct Inputs {
 };
 
 Inputs assign_roles(const Call& call) {
+  const Roles roles(call, "lhs rhs",
+                    {kLhs.data, kLhs.scale, kLhs.index, kRhs.data, kRhs.scale, kRhs.index,
+                     "group_sizes", "side"});
   Inputs in;
-  std::string_view roles = call.text("operands").value_or("lhs rhs");
-  size_t count = 0;
-  for (std::string_view role; !(role = take_token(roles)).empty(); ++count) {
-    require(count < call.operands.size(), "'operands' names more than the ", call.operands.size(),
-            " operands given");
-    const Buffer* buffer = &call.operands[count];
-    if (role == "side") {
-      in.sides.push_back(buffer);
-      continue;
-    }
-    const Buffer** slot = role == "group_sizes" ? &in.group_sizes : nullptr;
-    for (Input* side : {&in.lhs, &in.rhs}) {
-      if (role == side->names->data) slot = &side->stack;
-      if (role == side->names->scale) slot = &side->scale;
-      if (role == side->names->index) slot = &side->index;
-    }
-    require(slot, "unknown role '", role, "' in 'operands'");
-    require(!*slot, "'operands' names '", role, "' twice");
-    *slot = buffer;
+  for (Input* side : {&in.lhs, &in.rhs}) {
+    side->given = roles.optional(side->names->data);
+    side->scale = roles.optional(side->names->scale);
+    side->index = roles.optional(side->names->index);
   }
-  require(count == call.operands.size(), "'operands' names ", count, " operands, but ",
-          call.operands.size(), " are given");
-  require(in.lhs.stack && in.rhs.stack, "'operands' must name both 'lhs' and 'rhs'");
+  require(in.lhs.given && in.rhs.given, "'operands' must name both 'lhs' and 'rhs'");
+  in.group_sizes = roles.optional("group_sizes");
+  in.sides = roles.all("side");
   return in;
 }
 
 // `leading` axes, the group's, are neither free nor named by an attribute.
 void check_input(const Call& call, Input& in, int leading) {
   const SideNames& names = *in.names;
-  in.data = *in.stack;
+  in.data = *in.given;
   require(is_float(in.data.dtype), names.data, " must be FP8, bf16, f16 or f32, not ",
           name_of(in.data.dtype));
-  if (in.index) {
-    require(in.index->dtype == DType::kS32 && in.index->rank() == 0, names.index,
-            " must be an int32 scalar");
-    require(in.data.rank() > 0 && in.data.dims[0] > 0, names.index, " needs a stack, but ",
-            names.data, " has shape ", List{in.data.dims});
-    in.data.dims = in.data.dims.subspan(1);
-  }
+  in.stack = take_stack(in.data, names.data, in.index, names.index);
   const auto contracting = call.integers(names.contracting);
   require(contracting.has_value(), "attribute '", names.contracting, "' is missing");
   in.contracting = *contracting;
@@ -184,11 +167,7 @@ void map_operand(const Input& in, std::span<const ResultAxis> axes, int ResultAx
                  bool has_groups, GemmOperand& out) {
   out.dtype = in.data.dtype;
   out.data = in.data.data;
-  if (in.index) {
-    out.index = static_cast<const int32_t*>(in.index->data);
-    out.stack_size = in.stack->dims[0];
-    out.stack_stride = in.stack->stride(0);
-  }
+  out.stack = in.stack;
   if (in.scale) {
     out.scale.dtype = in.scale->dtype;
     out.scale.data = in.scale->data;

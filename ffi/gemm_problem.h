@@ -4,6 +4,7 @@
 
 #include "epilogue.h"
 #include "index_map.h"
+#include "roles.h"
 
 namespace jax_fp8 {
 
@@ -26,10 +27,7 @@ struct GemmOperand {
   IndexMap batch;
   int64_t row_stride, k_stride;  // In elements. At least one is 1.
   MappedArray scale;             // Its columns run along K.
-
-  // If set, `data` is a stack of `stack_size` operands and *index, clamped, picks one.
-  const int32_t* index = nullptr;
-  int64_t stack_size = 1, stack_stride = 0;
+  Stack stack;
 
   bool k_contiguous() const { return k_stride == 1; }
 };

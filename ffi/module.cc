@@ -17,6 +17,9 @@ NB_MODULE(_native, m) {
   m.attr("MAX_SIDES") = kMaxSides;
   m.attr("MAX_CONSTANTS") = kMaxConstants;
   m.attr("MAX_RESULTS") = kMaxResults;
+  m.attr("MAX_SCORE_STEPS") = kMaxScoreSteps;
+  m.attr("MAX_SCORE_SIDES") = kMaxScoreSides;
+  m.attr("MAX_CONDITION_STEPS") = kMaxConditionSteps;
 
   m.def("cpu_handlers", [] {
     nb::dict capsules;

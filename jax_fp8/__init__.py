@@ -3,6 +3,8 @@
 from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
 from jax_fp8.array import Fp8Array
 from jax_fp8.checkpoints import load, save
+from jax_fp8.ops.attention import dot_product_attention
+from jax_fp8.ops.caches import quantize_cache
 from jax_fp8.ops.joining import concatenate, split, stack
 from jax_fp8.ops.products import dot, dot_general, einsum, matmul, ragged_dot
 from jax_fp8.ops.quantization import convert, prepack, quantize
@@ -26,6 +28,7 @@ __all__ = [
     "convert",
     "dot",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "ffi",
@@ -36,6 +39,7 @@ __all__ = [
     "minmax",
     "prepack",
     "quantize",
+    "quantize_cache",
     "quantize_params",
     "ragged_dot",
     "rewrite",

@@ -6,6 +6,9 @@ MAX_STEPS: int
 MAX_SIDES: int
 MAX_CONSTANTS: int
 MAX_RESULTS: int
+MAX_SCORE_STEPS: int
+MAX_SCORE_SIDES: int
+MAX_CONDITION_STEPS: int
 cuda: Any
 
 def cpu_handlers() -> dict[str, Any]: ...

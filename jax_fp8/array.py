@@ -16,15 +16,17 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from jax_fp8 import compat, formats, leaf_changes
 from jax_fp8.arithmetic import WideArithmetic
 from jax_fp8.blocks import Block, Shape, broadcast_block, inverse, other_axes, permuted
+from jax_fp8.cache_form import CacheForm
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.frozen import freeze
-from jax_fp8.primitives.quantize import dequantize
+from jax_fp8.primitives.quantize import Dequantize, dequantize
 from jax_fp8.replay import replay
 from jax_fp8.scale_checks import block_of_rank, check_fit, scale_of_rank
 from jax_fp8.stand_ins import is_rewriting
 from jax_fp8.storage import Memo, Storage, StoredSpec
 
-_PICKLE_VERSION = 1
+# Version 2 marks a cache. Other arrays are still written as version 1, which every release reads.
+_PICKLE_VERSION, _CACHE_PICKLE_VERSION = 1, 2
 _LEAVES_CHANGED = (
     "If the leaves were sliced, joined or sharded, use q[...], jax_fp8.concatenate or "
     "jax_fp8.shardings instead"
@@ -90,14 +92,16 @@ class Fp8Array(WideArithmetic):
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._storage.raise_fault()
-        block, order, dtype, _ = self._storage
-        return _PICKLE_VERSION, self._data, self._scale, block, order, dtype.name
+        block, order, dtype, _, is_cache = self._storage
+        version = _CACHE_PICKLE_VERSION if is_cache else _PICKLE_VERSION
+        return version, self._data, self._scale, block, order, dtype.name
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _PICKLE_VERSION:
+        if state[0] not in (_PICKLE_VERSION, _CACHE_PICKLE_VERSION):
             raise ValueError(f"this Fp8Array was pickled in format {state[0]}; upgrade jax_fp8")
-        _, data, scale, block, order, dtype = state
-        self._fill(data, scale, Storage.of(block, order, np.dtype(dtype)))
+        version, data, scale, block, order, dtype = state
+        is_cache = version == _CACHE_PICKLE_VERSION
+        self._fill(data, scale, Storage.of(block, order, np.dtype(dtype), is_cache))
 
     @property
     def _axes(self) -> tuple[int, ...]:
@@ -164,7 +168,7 @@ class Fp8Array(WideArithmetic):
         # An empty array of the same rank checks the axes, and shows where each one goes.
         moved = np.empty(range(self.ndim)).transpose(*axes).shape
         order = permuted(inverse(moved), self._axes)
-        storage = Storage.of(self._storage.block, order, self.dtype)
+        storage = Storage.of(self._storage.block, order, self.dtype, self._storage.is_cache)
         result = self._with_storage(storage._replace(fault=self._storage.fault))
         result._source = None if self._source is None else self._source.transpose(moved)
         return result
@@ -248,9 +252,10 @@ class Fp8Array(WideArithmetic):
             return f"Fp8Array(data={self._data!r}, scale={self._scale!r})"
         scale = list(permuted(self._scale.shape, inverse(self._axes)))
         stored = f", stored as axes {self._axes}" if self._storage.order else ""
+        kind = ", a cache" if self._storage.is_cache else ""
         return (
             f"Fp8Array({self._data.dtype}{list(self.shape)}, scale={self._scale.dtype}{scale}, "
-            f"block={self.block}, dtype={self.dtype}{stored})"
+            f"block={self.block}, dtype={self.dtype}{stored}{kind})"
         )
 
 
@@ -285,8 +290,25 @@ def to_operand(q: Fp8Array) -> Operand:
     return Operand(data, scale, None, sizes, order, q.dtype)
 
 
-def from_operand(operand: Operand, *, has_block: bool, source: Any = None) -> Fp8Array:
-    storage = Storage.of(operand.block if has_block else None, operand.order, operand.dtype)
+def cache_form(q: Fp8Array) -> CacheForm | None:
+    """None for an ordinary array, and for a cache whose vectors were mapped or reshaped away."""
+    block = q.block if q._storage.is_cache else None
+    if block is None or None not in block:
+        return None
+    return CacheForm(block.index(None), q._data.dtype)
+
+
+def stand_in(q: Fp8Array) -> Array:
+    """The wide array that a function sees in its place under `rewrite`."""
+    form = cache_form(q)
+    return Dequantize(None if form is None else form.axis).bind(to_operand(q))[0]
+
+
+def from_operand(
+    operand: Operand, *, has_block: bool, source: Any = None, is_cache: bool = False
+) -> Fp8Array:
+    block = operand.block if has_block else None
+    storage = Storage.of(block, operand.order, operand.dtype, is_cache)
     memo = leaf_changes.new_memo(
         storage, operand.data, leaf_changes.explicit_placement(operand.data)
     )
@@ -311,18 +333,33 @@ def with_placements(q: Fp8Array, data: Any, scale: Any, stored_spec: StoredSpec)
 
 
 def from_stored(
-    data: ArrayLike, scale: ArrayLike, block: Block | None, order: Sequence[int], dtype: DTypeLike
+    data: ArrayLike,
+    scale: ArrayLike,
+    block: Block | None,
+    order: Sequence[int],
+    dtype: DTypeLike,
+    is_cache: bool = False,
 ) -> Fp8Array:
     """The inverse of flattening: axis i of `data`, `scale` and `block` is logical `order[i]`."""
     q = Fp8Array(data, scale, block, dtype)
     if sorted(order) != list(range(q.ndim)):
         raise ValueError(f"{tuple(order)} is not an order of {q.ndim} axes")
-    return q._with_storage(Storage.of(q._storage.block, tuple(order), q.dtype))
+    return q._with_storage(Storage.of(q._storage.block, tuple(order), q.dtype, is_cache))
 
 
 def packed_order(ndim: int, contracting_axes: int | Sequence[int]) -> tuple[int, ...]:
     contracting = sorted(normalize_axis_tuple(contracting_axes, ndim, "contracting_axes"))  # type: ignore[arg-type]
     return (*other_axes(ndim, contracting), *contracting)
+
+
+def _as_cache(x: Operand) -> Fp8Array | None:
+    """A rearranged cache is one too, if its scales still belong to vectors along one axis."""
+    long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
+    shared = [axis for axis in long_axes if x.block[x.order.index(axis)] != 1]
+    if len(shared) != 1 or x.scale_varies_along(shared):
+        return None
+    held = CacheForm(shared[0], x.data.dtype).holding(x)
+    return from_operand(held, has_block=True, is_cache=True)
 
 
 def rearranged(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
@@ -332,10 +369,13 @@ def rearranged(function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
         return function(*arrays)
     has_block = any(q.block is not None for q in quantized)
     was_dense = any(q._scale.shape == q._data.shape for q in quantized)
+    are_caches = all(q._storage.is_cache for q in quantized)
 
     def finish(result: Operand | Array, source: Array | None = None) -> Fp8Array | Array:
         if isinstance(result, Operand):
             assert result.scale is not None
+            if are_caches and (cache := _as_cache(result)) is not None:
+                return cache
             is_dense = result.scale.shape == result.stored_shape and 0 not in result.shape
             if was_dense or not is_dense:
                 needs_block = has_block or not set(result.block) <= {1, None}

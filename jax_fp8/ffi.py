@@ -11,7 +11,10 @@ from jax_fp8 import _native, cuda, request
 GEMM = "jax_fp8_gemm"
 REDUCE = "jax_fp8_reduce"
 QUANTIZE = "jax_fp8_quantize"
-TARGETS = (GEMM, REDUCE, QUANTIZE)
+ATTENTION = "jax_fp8_attention"
+WRITE = "jax_fp8_write"
+TARGETS = (GEMM, REDUCE, QUANTIZE, ATTENTION, WRITE)
+_CUDA_TARGETS = (GEMM, REDUCE, QUANTIZE)
 
 VERSION: int = _native.CONTRACT_VERSION
 MAX_RANK: int = _native.MAX_RANK
@@ -19,6 +22,9 @@ MAX_STEPS: int = _native.MAX_STEPS
 MAX_SIDES: int = _native.MAX_SIDES
 MAX_CONSTANTS: int = _native.MAX_CONSTANTS
 MAX_RESULTS: int = _native.MAX_RESULTS
+MAX_SCORE_STEPS: int = _native.MAX_SCORE_STEPS
+MAX_SCORE_SIDES: int = _native.MAX_SCORE_SIDES
+MAX_CONDITION_STEPS: int = _native.MAX_CONDITION_STEPS
 
 _registered = False
 
@@ -53,4 +59,5 @@ class Request(request.Request):
             return None
         if platform == "cpu":
             return _native.cpu_kernel_for(self.describe())
-        return cuda.kernel_for(self) if platform == "cuda" else None
+        has_kernels = platform == "cuda" and self.target in _CUDA_TARGETS
+        return cuda.kernel_for(self) if has_kernels else None

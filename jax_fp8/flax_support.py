@@ -32,7 +32,7 @@ def _from_state(target: Fp8Array, state: Any) -> Fp8Array:
         storage = storage_from_text(state["storage"])
     ndim = state["data"].ndim
     block, order = storage.full_block(ndim), storage.full_order(ndim)
-    return from_stored(state["data"], state["scale"], block, order, storage.dtype)
+    return from_stored(state["data"], state["scale"], block, order, storage.dtype, storage.is_cache)
 
 
 def _register_state(serialization: Any) -> None:

@@ -185,4 +185,4 @@ def _local_blocks(
                 return storage._replace(fault=Fault(_PASSED_TWICE, ())), scale
             scale = shard_of_blocks(scale, axis, size, length, names)
             block = replaced(block, axis, math.gcd(size, length))
-    return Storage.of(block, storage.order, storage.dtype), scale
+    return Storage.of(block, storage.order, storage.dtype, storage.is_cache), scale

@@ -61,10 +61,10 @@ def _reshard(eqn: Any, x: Operand) -> Operand:
         return eqn.primitive.bind(leaf, **params)
 
     x = x.taken()
-    return x.replace(
-        data=on_mesh(x.data, x.stored_spec(compat.partitions(eqn.outvars[0].aval))),
-        scale=None if x.scale is None else on_mesh(x.scale, (None,) * x.ndim),
-    )
+    spec = x.stored_spec(compat.partitions(eqn.outvars[0].aval))
+    following = [axes if size == 1 else None for axes, size in zip(spec, x.block, strict=True)]
+    scale = None if x.scale is None else on_mesh(x.scale, following)
+    return x.replace(data=on_mesh(x.data, spec), scale=scale)
 
 
 def _reshape(eqn: Any, indices: Sequence[Array]) -> Routes:

@@ -274,18 +274,36 @@ def _with_data(x: Operand, data: Array, move_scales: Callable[[Blocks], Blocks])
     return _with_scales(x.replace(data=data, index=None), x, move_scales)
 
 
+def is_stack_entry(shape: Shape, sizes: Shape) -> bool:
+    """Whether a slice of these sizes is one whole entry along the first axis.
+
+    That entry may be a pair, such as a layer's keys and values, of which the slice takes one.
+    """
+    if len(shape) <= 2 or 0 in shape or compat.is_symbolic(shape):
+        return False
+    takes_half = len(shape) > 3 and shape[1] == 2 and sizes == (1, 1, *shape[2:])
+    return takes_half or sizes == (1, *shape[1:])
+
+
 def _stack_entry(x: Operand, starts: Sequence[Any], sizes: Shape) -> Operand | None:
     """One whole entry along the outermost stored axis, left in its stack for a kernel to read."""
-    is_stack = x.ndim > 2 and x.index is None and 0 not in x.data.shape
-    if not is_stack or sizes != (1, *x.data.shape[1:]) or compat.is_symbolic(x.shape):
+    shape = x.stored_shape
+    if not is_stack_entry(shape, sizes):
         return None
-    index = jnp.asarray(starts[0])
-    last = min(x.data.shape[0] - 1, jnp.iinfo(index.dtype).max)
-    index = jnp.clip(index, 0, last).astype(jnp.int32)
+    axes = 1 if sizes[1] == shape[1] else 2
+    # Entries of entries are numbered along one axis, which a mesh could not split as it did them.
+    is_nested = x.index is not None or axes == 2
+    if is_nested and (compat.is_sharded(jax.typeof(x.data)) or shape[axes - 1] > 2):
+        return None
+    index = x.index
+    for start, size in zip(starts[:axes], shape, strict=False):
+        start = jnp.asarray(start)
+        start = jnp.clip(start, 0, min(size - 1, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
+        index = start if index is None else index * size + start
     if not isinstance(index, jax.core.Tracer):
         # Outside jit, even giving the stack a new axis would copy all of it.
         return None
-    return x.replace(data=x.data[:, None], index=index)
+    return x.replace(data=x.data.reshape(-1, *sizes) if is_nested else x.data[:, None], index=index)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -14,7 +14,13 @@ _VERSION = 1
 
 def storage_to_text(storage: Storage) -> str:
     storage.raise_fault()
-    fields = {"block": storage.block, "order": storage.order, "dtype": storage.dtype.name}
+    fields: dict[str, Any] = {
+        "block": storage.block,
+        "order": storage.order,
+        "dtype": storage.dtype.name,
+    }
+    if storage.is_cache:
+        fields["cache"] = True
     return json.dumps({"version": _VERSION, **fields})
 
 
@@ -23,7 +29,8 @@ def storage_from_text(text: str | bytes) -> Storage:
     if fields["version"] != _VERSION:
         raise ValueError(f"this Fp8Array was stored in format {fields['version']}; upgrade jax_fp8")
     block = None if fields["block"] is None else tuple(fields["block"])
-    return Storage(block, tuple(fields["order"]), np.dtype(fields["dtype"]))
+    order, dtype = tuple(fields["order"]), np.dtype(fields["dtype"])
+    return Storage(block, order, dtype, is_cache=fields.get("cache", False))
 
 
 def register_for_export() -> None:

@@ -27,15 +27,19 @@ class Storage(NamedTuple):
     order: tuple[int, ...]
     dtype: np.dtype
     fault: Fault | None = None
+    # Whether `rewrite` writes to it in place, as it does to what `quantize_cache` makes.
+    is_cache: bool = False
 
     @classmethod
-    def of(cls, block: Block | None, order: tuple[int, ...], dtype: np.dtype) -> "Storage":
+    def of(
+        cls, block: Block | None, order: tuple[int, ...], dtype: np.dtype, is_cache: bool = False
+    ) -> "Storage":
         """Leading entries that say nothing are dropped, so that equal arrays have equal trees."""
         while block and block[0] == 1:
             block = block[1:]
         while order and order[0] == 0:
             order = tuple(axis - 1 for axis in order[1:])
-        return cls(block, order, dtype)
+        return cls(block, order, dtype, is_cache=is_cache)
 
     @property
     def is_plain(self) -> bool:
@@ -59,7 +63,7 @@ class Storage(NamedTuple):
         order = [each + (each >= axis) for each in self.full_order(ndim)]
         block = self.full_block(ndim)
         grown = None if block is None else inserted(block, axis, 1)
-        return Storage.of(grown, inserted(order, axis, axis), self.dtype)
+        return Storage.of(grown, inserted(order, axis, axis), self.dtype, self.is_cache)
 
     def without_axis(self, axis: int, ndim: int) -> "Storage | None":
         """The reverse of that. None if this stored axis is another logical one."""
@@ -67,7 +71,8 @@ class Storage(NamedTuple):
         if order[axis] != axis:
             return None
         order = tuple(each - (each > axis) for each in removed(order, axis))
-        return Storage.of(None if block is None else removed(block, axis), order, self.dtype)
+        shrunk = None if block is None else removed(block, axis)
+        return Storage.of(shrunk, order, self.dtype, self.is_cache)
 
 
 class Memo:

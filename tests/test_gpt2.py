@@ -21,7 +21,13 @@ def test_every_layer_runs_on_the_kernels(stacked, dtype, heads):
     assert 0 < (jnp.exp(exact) * (exact - model.log_probabilities(TOKENS))).sum(-1).mean() < 1e-3
     with launches() as seen:
         model.generate(TOKENS[:1], 3)
-    assert seen == {"stream_nk": 3 * (4 * SMALL.layers + heads)}
+    steps = 3 * SMALL.layers
+    assert seen.pop("quantize") >= 2 * steps
+    assert seen == {
+        "stream_nk": 4 * steps + 3 * heads,
+        "attention_stream": steps,
+        "write": 4 * steps,
+    }
 
 
 @pytest.mark.parametrize("stacked", [False, True], ids=["loop", "scan"])

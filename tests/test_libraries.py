@@ -13,14 +13,15 @@ from tests.support import BF16, calls, compiled, dequantized, f64, normal, run_o
 X, KEY = normal(0, (2, 6, 32)), jax.random.key(0)
 
 
-def assert_fused(apply, params, products, wide_products=0, tolerance=1e-5):
+def assert_fused(apply, params, products, attentions=0, tolerance=1e-5):
     """Counts the calls, and compares with the stock model on the same values."""
 
     def fused(x):
         return fp8.rewrite(apply, strict=True)(params, x)
 
     assert calls(fused, X) == products
-    assert sum(not dot.fused for dot in fp8.explain(apply)(params, X).dots) == wide_products
+    assert calls(fused, X, target="attention") == attentions
+    assert all(dot.fused for dot in fp8.explain(apply)(params, X).dots)
     expected = f64(apply(dequantized(params), X))
     actual = f64(run_on_kernels(jax.jit(fused), X))
     assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
@@ -52,11 +53,11 @@ def linen_models(nn):
     }
 
 
-# Products with a weight, and products of two activations.
+# Products with a weight, and attentions.
 COUNTS = {
     "Dense": (1, 0),
     "DenseGeneral": (1, 0),
-    "attention": (4, 2),
+    "attention": (4, 1),
     "gated": (3, 0),
     "scanned": (3, 0),
 }
@@ -172,7 +173,7 @@ def test_equinox():
         return jax.vmap(layers[1])(x, x, x)
 
     params = fp8.quantize_params(apply, layers, X)
-    assert_fused(apply, params, 7, 2)
+    assert_fused(apply, params, 7, 1)
     assert "tanh" in fp8.explain(apply)(params, X).dots[0].epilogue
 
 

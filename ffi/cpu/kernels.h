@@ -4,6 +4,7 @@
 #include "cpu/tuning.h"
 #include "epilogue.h"
 #include "formats.h"
+#include "score_program.h"
 
 namespace jax_fp8::cpu {
 
@@ -130,6 +131,53 @@ struct ScaleArgs {
   int64_t out_stride;
 };
 
+// A product of a few f32 rows with attention's keys or values, which are read straight from memory.
+struct FewArgs {
+  const float* few;  // Zero-padded to whole groups.
+  int64_t rows, few_stride;
+  Window vectors;
+  float* out;  // Has room for whole groups.
+  int64_t out_stride;
+};
+
+// A key whose score cannot be above this is hidden, and left out.
+inline constexpr float kHiddenScore = -1000;
+
+// One row's softmax over the keys so far. `sum` is of exp(score - max).
+struct RunningSoftmax {
+  float max = -kInfinity, sum = 0;
+  float hidden = -kInfinity;  // The most that a key which was left out might score.
+};
+
+// Of a row's ceilings: the span of the keys that are not hidden, in multiples of kPadding, and the
+// greatest ceiling among those that are.
+struct Survey {
+  int64_t first, end;
+  float hidden;
+};
+
+struct WeighArgs {
+  float* scores;
+  int64_t count;                   // Whole groups.
+  const float *ceilings, *scales;  // Either may be null.
+};
+
+// All but the first two work on whole vectors.
+struct AttentionKernels {
+  void (*dot_vectors)(const FewArgs&);  // out = few x the transpose of vectors.
+  void (*mix_vectors)(const FewArgs&);  // out = few x vectors.
+  // A truth is the float 0 or 1, and an integer is its bits.
+  void (*apply_condition)(ConditionOp, const float* a, const float* b, int64_t count, float* out);
+  void (*apply_score_step)(ScoreOp, float constant, const float* input, int64_t count,
+                           float* scores);
+  Survey (*survey)(const float* ceilings, int64_t count);
+  // Takes scores into the softmax, and turns them into weights times the values' scales. Returns
+  // the factor by which the earlier weights decay.
+  float (*weigh)(const WeighArgs&, RunningSoftmax&);
+  // total = total * decay + part * weight.
+  void (*blend)(float* total, float decay, const float* part, float weight, int64_t count);
+};
+
 // What a level with bf16 multiplies adds.
 struct Bf16Kernels {
   TileKernel tile;
@@ -179,6 +227,8 @@ struct Kernels {
   void (*make_scales)(float* values, int64_t count, float inverse_largest, DType scale_dtype);
   void (*encode)(const EncodeArgs&);
   void (*transpose_bytes)(const Window& from, uint8_t* to, int64_t to_stride);
+
+  AttentionKernels attention;
 
   const Bf16Kernels* bf16;  // Null if the level has none.
   Tuning tuning;

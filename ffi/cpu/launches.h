@@ -16,11 +16,14 @@ enum class Kernel : uint8_t {
   kReduce,
   kQuantize,
   kDequantize,
+  kAttentionStream,
+  kAttentionBlocked,
+  kWrite,
 };
 
-inline constexpr std::string_view kKernelNames[] = {"staged_nk",   "stream_nk",    "stream_kn",
-                                                    "blocked_f32", "blocked_bf16", "reduce",
-                                                    "quantize",    "dequantize"};
+inline constexpr std::string_view kKernelNames[] = {
+    "staged_nk", "stream_nk",  "stream_kn",        "blocked_f32",       "blocked_bf16", "reduce",
+    "quantize",  "dequantize", "attention_stream", "attention_blocked", "write"};
 
 inline std::atomic<int64_t> launch_counts[std::size(kKernelNames)];
 

@@ -13,10 +13,7 @@ OperandReader::OperandReader(const Kernels& kernels, const GemmOperand& operand,
       runs_(operand.scale.cols.by_runs(run_)),
       rounds_(precision == WidePrecision::kBF16 && is_wide(operand.dtype) &&
               operand.dtype != DType::kBF16) {
-  const int64_t layer =
-      operand.index ? std::clamp<int64_t>(*operand.index, 0, operand.stack_size - 1) : 0;
-  data_ =
-      advance(operand.data, dtype(), layer * operand.stack_stride + operand.batch.offset(batch));
+  data_ = advance(operand.data, dtype(), operand.stack.offset() + operand.batch.offset(batch));
 }
 
 Window OperandReader::window(Range rows, Range k) const {

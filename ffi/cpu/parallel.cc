@@ -8,44 +8,10 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/float_mode.h"
 #include "formats.h"
 
-#if defined(__SSE2__)
-#include <xmmintrin.h>
-#endif
-
 namespace jax_fp8::cpu {
-namespace {
-
-// XLA's threads flush subnormals, which would turn the smallest E8M0 scale into zero and make a
-// result depend on the thread that computed it.
-class IeeeMode {
- public:
-  IeeeMode() : saved_(read()) { write(saved_ & ~kFlushBits); }
-  ~IeeeMode() { write(saved_); }
-
- private:
-#if defined(__SSE2__)
-  static constexpr uint64_t kFlushBits = 0x8040;
-  static uint64_t read() { return _mm_getcsr(); }
-  static void write(uint64_t mode) { _mm_setcsr(mode); }
-#elif defined(__aarch64__)
-  static constexpr uint64_t kFlushBits = 1 << 24;
-  static uint64_t read() {
-    uint64_t mode;
-    asm volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-  }
-  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" ::"r"(mode)); }
-#else
-  static constexpr uint64_t kFlushBits = 0;
-  static uint64_t read() { return 0; }
-  static void write(uint64_t) {}
-#endif
-  const uint64_t saved_;
-};
-
-}  // namespace
 
 // Outlives the call, because the pool may start a helper after the work is done.
 class Job : public std::enable_shared_from_this<Job> {
@@ -139,7 +105,8 @@ class Job : public std::enable_shared_from_this<Job> {
   void work(int64_t thread) {
     try {
       wake_helpers(thread);
-      const IeeeMode mode;
+      // XLA's threads flush subnormals, which would turn the smallest E8M0 scale into zero.
+      const FloatMode mode(Subnormals::kKept);
       TaskQueue queue(*this, thread);
       (*worker_)(queue);
     } catch (...) {

@@ -1,12 +1,14 @@
 // The table of targets on the CPU. Handlers, `explain`, the self-check and the tests all read it.
 #pragma once
 
+#include "attention_problem.h"
 #include "cpu/kernels.h"
 #include "cpu/launches.h"
 #include "cpu/parallel.h"
 #include "gemm_problem.h"
 #include "quantize_problem.h"
 #include "reduce_problem.h"
+#include "write_problem.h"
 
 namespace jax_fp8::cpu {
 
@@ -19,6 +21,12 @@ Kernel choose_kernel(const ReduceProblem& problem, const Kernels& kernels);
 
 void run(const QuantizeProblem& problem, const Kernels& kernels, const Pool& pool);
 Kernel choose_kernel(const QuantizeProblem& problem, const Kernels& kernels);
+
+void run(const AttentionProblem& problem, const Kernels& kernels, const Pool& pool);
+Kernel choose_kernel(const AttentionProblem& problem, const Kernels& kernels);
+
+void run(const WriteProblem& problem, const Kernels& kernels, const Pool& pool);
+Kernel choose_kernel(const WriteProblem& problem, const Kernels& kernels);
 
 // Both functions refuse an invalid call.
 struct Target {
@@ -39,9 +47,9 @@ constexpr Target target(const char* name) {
 }
 
 inline constexpr Target kTargets[] = {
-    target<describe_gemm>("jax_fp8_gemm"),
-    target<describe_reduce>("jax_fp8_reduce"),
-    target<describe_quantize>("jax_fp8_quantize"),
+    target<describe_gemm>("jax_fp8_gemm"),         target<describe_reduce>("jax_fp8_reduce"),
+    target<describe_quantize>("jax_fp8_quantize"), target<describe_attention>("jax_fp8_attention"),
+    target<describe_write>("jax_fp8_write"),
 };
 
 inline const Target& target_named(std::string_view name) {

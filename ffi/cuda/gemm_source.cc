@@ -36,8 +36,8 @@ void write_operand(Source& out, const char* name, const char* field, const GemmO
   out.offset("kScaleRows", operand.scale.rows.run());  // That share a scale; 0 if all do.
   out.offset("kRowStride", operand.row_stride);
   out.offset("kKStride", operand.k_stride);
-  out.offset("kStackSize", operand.stack_size);
-  out.offset("kStackStride", operand.stack_stride);
+  out.offset("kStackSize", operand.stack.size);
+  out.offset("kStackStride", operand.stack.stride);
   out.line("static DEVICE const OperandPointers& pointers(const Arguments& args) { return args.",
            field, "; }");
   out.line("static DEVICE i64 batch_offset(u32 batch) { return ",
@@ -104,7 +104,7 @@ int64_t typical_rows(const GemmProblem& problem) {
 }
 
 int64_t matrix_stride(const GemmOperand& operand) {
-  return std::gcd(common_stride(operand.batch), operand.stack_size > 1 ? operand.stack_stride : 0);
+  return std::gcd(common_stride(operand.batch), operand.stack.size > 1 ? operand.stack.stride : 0);
 }
 
 bool exceeds_extent(const GemmProblem& problem) {
@@ -146,8 +146,8 @@ std::vector<Plan::Zeroed> absmax_results(const GemmProblem& problem) {
 Arguments gemm_operands(const Call& call) {
   const GemmProblem problem = describe_gemm(call);
   Arguments args{};
-  args.lhs = {problem.lhs.data, problem.lhs.scale.data, problem.lhs.index};
-  args.rhs = {problem.rhs.data, problem.rhs.scale.data, problem.rhs.index};
+  args.lhs = {problem.lhs.data, problem.lhs.scale.data, problem.lhs.stack.index};
+  args.rhs = {problem.rhs.data, problem.rhs.scale.data, problem.rhs.stack.index};
   args.group_sizes = problem.group_sizes;
   static_assert(std::size(args.sides) == kMaxSides);
   std::ranges::transform(problem.sides, args.sides, &MappedArray::data);

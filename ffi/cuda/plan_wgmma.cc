@@ -17,7 +17,7 @@ bool is_ocp(DType dtype) { return dtype == DType::kE4M3FN || dtype == DType::kE5
 
 // Batch entries and stack entries become planes, at the one stride that reaches them all.
 TensorLayout layout_of(const GemmOperand& operand, int64_t rows, int64_t k, int box_rows) {
-  int64_t last = (operand.stack_size - 1) * operand.stack_stride;
+  int64_t last = (operand.stack.size - 1) * operand.stack.stride;
   for (const auto& axis : operand.batch.axes()) last += (axis.size - 1) / axis.block * axis.stride;
   const int64_t stride = last ? matrix_stride(operand) : rows * operand.row_stride;
   return {k, rows, last / stride + 1, operand.row_stride, stride, box_rows};

@@ -67,6 +67,7 @@ def _read(tensor: Tensor) -> jax.Array | np.ndarray:
 def _read_scaled(entry: Scaled, dtype: np.dtype | None) -> Fp8Array:
     data, scale = _read(entry.data), _read(entry.scale)
     try:
-        return from_stored(data, scale, entry.block, entry.order, dtype or entry.dtype)
+        wide = dtype or entry.dtype
+        return from_stored(data, scale, entry.block, entry.order, wide, entry.is_cache)
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {entry.data}: {error}") from None

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax_fp8 import formats
-from jax_fp8.array import Fp8Array, from_stored, stored_order
+from jax_fp8.array import Fp8Array, cache_form, from_stored, stored_order
 from jax_fp8.blocks import permuted
 from jax_fp8.checkpoints.container import DTYPES, Header, Tensor
 from jax_fp8.checkpoints.scaled import Scaled
@@ -21,7 +21,8 @@ _DTYPE_NAMES = {dtype.name for dtype in DTYPES.values()}
 
 def encode(arrays: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The file's tensors and metadata."""
-    tensors, records = {}, {}
+    tensors: dict[str, np.ndarray] = {}
+    records: dict[str, dict[str, Any]] = {}
     for name, array in arrays.items():
         if not isinstance(name, str) or name == "__metadata__":
             raise TypeError(f"a name must be a string other than '__metadata__'; got {name!r}")
@@ -46,6 +47,8 @@ def encode(arrays: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, 
             "order": order,
             "dtype": array.dtype.name,
         }
+        if cache_form(array) is not None:
+            records[name]["cache"] = True
     # transformers refuses a file whose metadata names no framework.
     metadata = {"format": "pt", VERSION_KEY: str(VERSION), _ARRAYS_KEY: json.dumps(records)}
     return tensors, metadata
@@ -78,6 +81,7 @@ def plan(header: Header) -> dict[str, Tensor | Scaled]:
                 None if record["block"] is None else tuple(record["block"]),
                 tuple(record["order"]),
                 formats.checked(record["dtype"], formats.WIDE, "dtype"),
+                record.get("cache") is True,
             )
             del entries[record["scale"]]
     except (AttributeError, KeyError, TypeError, ValueError) as error:

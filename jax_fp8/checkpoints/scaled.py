@@ -17,6 +17,7 @@ class Scaled:
     block: Block | None
     order: tuple[int, ...]
     dtype: np.dtype
+    is_cache: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -22,6 +22,8 @@ class Call(NamedTuple):
     results: Sequence[jax.ShapeDtypeStruct]
     attributes: dict[str, Any]
     finish: Callable[[Sequence[Array]], Sequence[Array]] = list
+    # Whether the first result takes the first operand's memory.
+    in_place: bool = False
 
     def request(self) -> ffi.Request:
         operands = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self.operands)
@@ -29,7 +31,8 @@ class Call(NamedTuple):
         return ffi.Request(self.target, operands, tuple(self.results), attributes)
 
     def run(self) -> Sequence[Array]:
-        function = jax.ffi.ffi_call(self.target, self.results)
+        aliases = {0: 0} if self.in_place else None
+        function = jax.ffi.ffi_call(self.target, self.results, input_output_aliases=aliases)
         return self.finish(function(*self.operands, **self.request().attributes))
 
 

@@ -244,6 +244,9 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
 class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
     """Binds an FP8 Operand, and gives the array that it stands for."""
 
+    # Tells the rewriter that the array is a cache, with its vectors along this axis.
+    cache_axis: int | None = None
+
     def result_avals(self, x: Operand) -> list[Any]:
         return [x.aval()]
 
@@ -265,7 +268,8 @@ class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
         return self.on_device(shard.device, x)
 
     def batch(self, mapped: Any, x: Operand, axes: Any) -> tuple[Sequence[Array], int]:
-        return self.bind(batched_operand(x, axes, mapped.size)), 0
+        op = self if self.cache_axis is None else Dequantize(self.cache_axis + 1)
+        return op.bind(batched_operand(x, axes, mapped.size)), 0
 
     def jvp(self, x: Operand, tangent: Operand) -> tuple[Sequence[Array], Sequence[Any]]:
         return self.bind(x), [wide_tangent(x, tangent)]

@@ -15,7 +15,7 @@ from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
 from jax_fp8.rewriter.equations import all_equations, touches_fp8
 from jax_fp8.rewriter.interpreter import interpret
-from jax_fp8.rewriter.report import DotReport, Report
+from jax_fp8.rewriter.report import DotReport, Report, Widening
 from jax_fp8.rewriter.settings import DotInfo, Settings
 from jax_fp8.rewriter.tracing import trace
 
@@ -44,10 +44,11 @@ def _transformed(fn: Callable[P, R], settings: Settings) -> Callable[P, R]:
 
 
 def rewrite(fn: Callable[P, R], *, strict: bool = False) -> Callable[P, R]:
-    """`fn` with its FP8 dots, scales, epilogues, reductions and quantizations on the kernels.
+    """`fn` with its FP8 dots, scales, epilogues, attention and reductions on the kernels.
 
     It never quantizes anything that `fn` did not. Fp8Array arguments reach `fn` as ordinary arrays.
-    With `strict`, a dot that has an FP8 source and stays unfused raises RewriteError.
+    A cache from `quantize_cache` is written in place, and comes back as a cache. With `strict`, a
+    dot that has an FP8 source and stays unfused raises RewriteError, as does widening a cache.
     """
     return _transformed(fn, Settings(strict=strict))
 
@@ -77,9 +78,11 @@ def explain(
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         dots: list[DotReport] = []
+        widenings: list[Widening] = []
         traced = trace(fn, args, kwargs)
-        settings, rules = Settings(recipe=chosen, where=where, report=dots), rules_for(traced.jaxpr)
+        settings = Settings(recipe=chosen, where=where, report=dots, widenings=widenings)
+        rules = rules_for(traced.jaxpr)
         jax.eval_shape(functools.partial(interpret, rules, settings, traced.jaxpr), traced.args)
-        return Report(tuple(dots))
+        return Report(tuple(dots), tuple(widenings))
 
     return explained

@@ -65,6 +65,8 @@ def has_fp8_dots(settings: Settings, graph: Graph, provenances: Provenances) -> 
     for node in graph.nodes:
         if node.name in ALL_DOTS and provenances[node.output].from_product:
             return True
+        if node.name == "fp8_attention" and any(provenances[x].from_fp8 for x in node.inputs):
+            return True
         if node.name in DOTS and settings.recipe is not None:
             contraction = Contraction.of_equation(node.eqn)
             shapes = node.inputs[LHS].shape, node.inputs[RHS].shape

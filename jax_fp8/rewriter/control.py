@@ -1,8 +1,9 @@
 """Rewrites the bodies of loops, branches and calls. FP8 operands enter them as they are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,78 +16,96 @@ from jax_fp8.operand import Operand
 from jax_fp8.primitives.dot import Dot
 from jax_fp8.rewriter.graph import Body, has_layouts
 from jax_fp8.rewriter.sources import array_of, operand_or_array
-from jax_fp8.rewriter.values import Step
+from jax_fp8.rewriter.values import Entry, Step
+from jax_fp8.rewriter.writes import held_as
 
-# Rewrites a body, given an array or an Operand for each of its inputs.
-Enter = Callable[[Body, Sequence[Any]], list[Array]]
+# Rewrites a body, given an array, an Operand or an Entry for each of its inputs. A result that is a
+# cache is an Operand.
+Enter = Callable[[Body, Sequence[Any]], list[Any]]
 
 
-def _as_function(enter: Enter, body: Body) -> Callable[..., list[Array]]:
+def _as_function(enter: Enter, body: Body) -> Callable[..., list[Any]]:
     return lambda *args: enter(body, args)
 
 
-def _entry(stack: Operand, index: Array) -> Operand:
-    """One step's slice of a scanned operand. Its data is read in place, in the stack."""
-    scale = stack.scale
-    if scale is not None:
-        position = index // (stack.block[0] or stack.shape[0])
-        scale = lax.dynamic_index_in_dim(
-            scale, position, keepdims=False, allow_negative_indices=False
-        )
-    order = tuple(axis - 1 for axis in stack.order[1:])
-    return Operand(stack.data, scale, index, stack.block[1:], order, stack.dtype)
+def _traced(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """The jaxpr, and the tree of its results."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    return jaxpr, jax.tree.structure(shapes)
 
 
-def scan(enter: Enter, step: Step) -> list[Array]:
+def _initial_carry(step: Step, body: Body) -> list[Array | Operand]:
+    values = (step.inputs[body.args[i]] for i in body.carried)
+    return [held_as(value, form) for value, form in zip(values, step.caches, strict=False)]
+
+
+def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType({})) -> list[Any]:
+    """The results in `written` are those inputs after writes, and are carried to be so in place."""
     (body,), length = step.node.bodies, step.params["length"]
     fixed = [operand_or_array(value) for value in step.inputs[: body.carried.start]]
-    scanned = [(operand_or_array if length else array_of)(step.inputs[i]) for i in body.sliced]
+    scanned = {
+        i: (operand_or_array if length else array_of)(step.inputs[i])
+        for i in body.sliced
+        if i not in written.values()
+    }
     stacks = {
         i: x.taken().stored_as((0, *(axis for axis in x.order if axis)))
-        for i, x in enumerate(scanned)
+        for i, x in scanned.items()
         if isinstance(x, Operand)
     }
 
-    def one_step(carry: list[Array], sliced: Any) -> tuple[list[Array], list[Array]]:
-        index, slices = sliced
-        slices = [_entry(stacks[i], index) if i in stacks else x for i, x in enumerate(slices)]
-        outputs = enter(body, [*fixed, *carry, *slices])
-        return outputs[: len(carry)], outputs[len(carry) :]
+    def one_step(carries: Any, sliced: Any) -> tuple[Any, dict[int, Any]]:
+        (carry, changing), (index, slices) = carries, sliced
+        slices |= {i: Entry(stack, index).operand() for i, stack in stacks.items()}
+        slices |= {written[i]: Entry(stack, index) for i, stack in changing.items()}
+        outputs = dict(enumerate(enter(body, [*fixed, *carry, *(slices[i] for i in body.sliced)])))
+        carry = [outputs.pop(i) for i in range(len(carry))]
+        return (carry, {i: outputs.pop(i).stack for i in changing}), outputs
 
-    indices = jnp.arange(length, dtype=jnp.int32) if stacks else None
-    carry, stacked = lax.scan(
+    def whole_stack(result: int) -> Operand:
+        held = held_as(step.inputs[written[result]], step.caches[result])
+        return held if isinstance(held, Operand) else Operand.of(jnp.asarray(held))
+
+    indices = jnp.arange(length, dtype=jnp.int32) if stacks or written else None
+    (carry, changed), stacked = lax.scan(
         one_step,
-        [array_of(step.inputs[i]) for i in body.carried],
-        (indices, [None if i in stacks else x for i, x in enumerate(scanned)]),
+        (_initial_carry(step, body), {i: whole_stack(i) for i in written}),
+        (indices, {i: x for i, x in scanned.items() if i not in stacks}),
         length=length,
         reverse=step.params["reverse"],
         unroll=step.params["unroll"] or True,
     )
-    return [*carry, *stacked]
+    results = {i: x.with_new_axis(0) if isinstance(x, Operand) else x for i, x in stacked.items()}
+    results |= {i: x if step.caches[i] else x.data for i, x in changed.items()}
+    return [*carry, *(results[i] for i in sorted(results))]
 
 
-def while_loop(enter: Enter, step: Step) -> list[Array]:
+def while_loop(enter: Enter, step: Step) -> list[Any]:
     """Binds the primitive itself, because under vmap its predicate is not a scalar."""
     params, constants = dict(step.params), []
+    initial = _initial_carry(step, step.node.bodies[1])
     for part, body in zip(("cond", "body"), step.node.bodies, strict=True):
         fixed = [operand_or_array(step.inputs[i]) for i in body.args[: body.carried.start]]
-        carry = [compat.struct_of(body.graph.inputs[i].aval) for i in body.carried]
+        carry = [
+            x if isinstance(x, Operand) else compat.struct_of(body.graph.inputs[i].aval)
+            for i, x in zip(body.carried, initial, strict=True)
+        ]
         params[f"{part}_jaxpr"] = jax.make_jaxpr(_as_function(enter, body))(*fixed, *carry)
         params[f"{part}_nconsts"] = len(jax.tree.leaves(fixed))
         constants += jax.tree.leaves(fixed)
-    initial = [array_of(step.inputs[body.args[i]]) for i in body.carried]
-    return step.node.eqn.primitive.bind(*constants, *initial, **params)
+    leaves, tree = jax.tree.flatten(initial)
+    return jax.tree.unflatten(tree, step.node.eqn.primitive.bind(*constants, *leaves, **params))
 
 
-def cond(enter: Enter, step: Step) -> list[Array]:
+def cond(enter: Enter, step: Step) -> list[Any]:
     index, args = array_of(step.inputs[0]), [operand_or_array(each) for each in step.inputs[1:]]
     branches = [_as_function(enter, body) for body in step.node.bodies]
     if "branches_platforms" not in step.params:
         return lax.switch(index, branches, *args)
     # The index must stay the constant that lowering makes of it, with no clamp in between.
-    traced = tuple(jax.make_jaxpr(branch)(*args) for branch in branches)
+    traced, trees = zip(*(_traced(branch, *args) for branch in branches), strict=True)
     params = {**step.params, "branches": traced}
-    return step.node.eqn.primitive.bind(index, *jax.tree.leaves(args), **params)
+    return trees[0].unflatten(step.node.eqn.primitive.bind(index, *jax.tree.leaves(args), **params))
 
 
 @dataclass(frozen=True)
@@ -109,19 +128,29 @@ class _PolicyForOurDot:
         )
 
 
-def remat(enter: Enter, step: Step) -> list[Array]:
+def remat(enter: Enter, step: Step) -> list[Any]:
     """Binds the primitive itself: `jax.checkpoint` would drop a differentiated one's barrier."""
     args = [operand_or_array(value) for value in step.inputs]
-    traced = jax.make_jaxpr(_as_function(enter, step.node.bodies[0]))(*args)
+    traced, tree = _traced(_as_function(enter, step.node.bodies[0]), *args)
     jaxpr, consts = compat.with_constants_as_inputs(traced)
     guarded = step.params["prevent_cse"]
     prevent_cse = any(guarded) if isinstance(guarded, tuple) else guarded
     policy = step.params["policy"] and _PolicyForOurDot(step.params["policy"])
     params = {**step.params, "jaxpr": jaxpr, "prevent_cse": prevent_cse, "policy": policy}
-    return step.node.eqn.primitive.bind(*consts, *jax.tree.leaves(args), **params)
+    return tree.unflatten(step.node.eqn.primitive.bind(*consts, *jax.tree.leaves(args), **params))
 
 
-def sharded_jit(enter: Enter, step: Step) -> list[Array] | None:
+def _result_forms(step: Step) -> list[Any]:
+    """For each result that is a cache, an Operand of its form with nothing for leaves."""
+    forms = []
+    for form, var in zip(step.caches, step.node.outputs, strict=True):
+        rank, nothing = len(var.shape), cast(Array, None)
+        static = None if form is None else (form.block(rank), tuple(range(rank)), var.dtype)
+        forms.append(None if static is None else Operand(nothing, None, None, *static))
+    return forms
+
+
+def sharded_jit(enter: Enter, step: Step) -> list[Any] | None:
     if has_layouts(step.params):
         return None
 
@@ -139,7 +168,7 @@ def sharded_jit(enter: Enter, step: Step) -> list[Array] | None:
     return jax.jit(
         function,
         in_shardings=tuple(map(placement, step.params["in_shardings"], args)),
-        out_shardings=list(map(placement, step.params["out_shardings"])),
+        out_shardings=list(map(placement, step.params["out_shardings"], _result_forms(step))),
     )(*args)
 
 
@@ -157,7 +186,14 @@ def _cut_for_shards(x: Operand, spec: Any, mesh: Any) -> tuple[Operand, Operand]
     # On an explicit mesh, shard_map wants its arguments placed as it will split them.
     placed = _following(compat.partitions(jax.typeof(x.data)), block)
     x = x.replace(scale=compat.placed_as(scales.refine(block).values, placed), block=block)
-    return x, x.replace(data=jax.P(*stored), scale=jax.P(*_following(stored, block)))
+    return x, _leaf_specs(spec, x)
+
+
+def _leaf_specs(spec: Any, x: Operand | None) -> Any:
+    if x is None:
+        return spec
+    stored = x.stored_spec(spec)
+    return x.replace(data=jax.P(*stored), scale=jax.P(*_following(stored, x.block)))
 
 
 def _following(data_spec: Sequence[Any], block: Block) -> list[Any]:
@@ -165,7 +201,7 @@ def _following(data_spec: Sequence[Any], block: Block) -> list[Any]:
     return [axes if size else None for axes, size in zip(data_spec, block, strict=True)]
 
 
-def shard_map(enter: Enter, step: Step) -> list[Array]:
+def shard_map(enter: Enter, step: Step) -> list[Any]:
     params = step.params
     pairs = [
         _cut_for_shards(x, spec, params["mesh"]) if isinstance(x, Operand) else (x, spec)
@@ -175,14 +211,14 @@ def shard_map(enter: Enter, step: Step) -> list[Array]:
         _as_function(enter, step.node.bodies[0]),
         mesh=params["mesh"],
         in_specs=tuple(spec for _, spec in pairs),
-        out_specs=list(params["out_specs"]),
+        out_specs=list(map(_leaf_specs, params["out_specs"], _result_forms(step))),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*(x for x, _ in pairs))
 
 
 # A row for each kind of node that `Graph` gives bodies.
-RULES: dict[str, Callable[[Enter, Step], list[Array] | None]] = {
+RULES: dict[str, Callable[[Enter, Step], list[Any] | None]] = {
     "scan": scan,
     "while": while_loop,
     "cond": cond,

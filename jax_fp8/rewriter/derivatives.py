@@ -84,17 +84,32 @@ def _fuse(
         filled = [given.get(i, const) for i, const in enumerate(fixed)]
         return compat.Closed(jaxpr, filled), values[len(positions) :]
 
+    # The rule sees a cache among the results as its data and its scale.
+    trees: list[Any] = []
+
+    def flat(results: list[Any]) -> list[Array]:
+        leaves, tree = jax.tree.flatten(results)
+        trees.append(tree)
+        return leaves
+
     def fused(*values: Array) -> list[Array]:
-        return interpret(rules.FUSING, settings, *close(values))
+        return flat(interpret(rules.FUSING, settings, *close(values)))
 
     def original(*values: Array) -> list[Array]:
         closed, args = close(values)
-        if before.recipe is None and not any(map(compat.is_new_remat, all_equations(jaxpr))):
-            return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args)
-        return interpret(_FOLDING, before, closed, args)
+        if before.recipe is None and not any(map(_needs_a_walk, all_equations(jaxpr))):
+            return flat(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args))
+        return flat(interpret(_FOLDING, before, closed, args))
 
     derivative = _Derivative(fused, original, after)
-    return _with_jvp(fused, derivative.jvp)(*values)
+    leaves = _with_jvp(fused, derivative.jvp)(*values)
+    return trees[0].unflatten(leaves)
+
+
+def _needs_a_walk(eqn: Any) -> bool:
+    """Whether evaluating the jaxpr as it stands would give the equation another meaning."""
+    is_cache = eqn.primitive.name == "fp8_dequantize" and eqn.params["op"].cache_axis is not None
+    return is_cache or compat.is_new_remat(eqn)
 
 
 def _with_jvp(function: Function, rule: Callable[..., Any]) -> Function:

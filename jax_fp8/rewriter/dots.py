@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from jax_fp8 import compat
-from jax_fp8.blocks import Blocks, grid_shape, permuted
+from jax_fp8.blocks import Blocks, grid_shape, inverse, permuted
 from jax_fp8.formats import BF16, FLOATS, is_fp8, is_one_of
 from jax_fp8.operand import Operand
 from jax_fp8.precision import obstacle
@@ -19,6 +19,7 @@ from jax_fp8.rewriter.equations import SCALED_DOTS
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value
+from jax_fp8.rewriter.windows import WRITES
 
 # XLA widens a whole bf16 weight for a product with this few rows; the stream kernels do not.
 _FEW_ROWS = 4
@@ -89,7 +90,7 @@ def _choose(settings: Settings, step: Step) -> _Chosen | None:
         reporting.note_unfused(settings, node, step.inputs[:2], written, has_fp8=has_fp8)
         return None
 
-    (lhs, lhs_loss), (rhs, rhs_loss) = map(_find_operand, written.spelled, written.values)
+    (lhs, lhs_loss), (rhs, rhs_loss) = map(find_operand, written.spelled, written.values)
     loss = "; ".join(filter(None, (lhs_loss, rhs_loss)))
     op, backward = written.op.for_operands((lhs, rhs)), casting.is_backward(settings, node)
     if backward:
@@ -113,7 +114,7 @@ def _choose(settings: Settings, step: Step) -> _Chosen | None:
     return None
 
 
-def _find_operand(spelled: Operand | None, value: Value) -> tuple[Operand, str]:
+def find_operand(spelled: Operand | None, value: Value) -> tuple[Operand, str]:
     """The operand, in FP8 if it can be; and why not, if it comes from an FP8 weight."""
     found = sources.operand_of(value) if spelled is None else spelled
     if isinstance(found, Operand):
@@ -122,8 +123,17 @@ def _find_operand(spelled: Operand | None, value: Value) -> tuple[Operand, str]:
     is_activation = value.provenance.is_activation and value.provenance.lost_at is None
     if node is None or (is_activation and node.name != "gather"):
         return wide, ""
-    advice = found.advice or "apply it before quantizing, or after the product"
+    usual = "apply it before quantizing, or after the product"
+    advice = found.advice or (reporting.USE_A_CACHE if node.name in WRITES else usual)
     return wide, f"`{node.name}` at {node.source} comes between the FP8 data and the dot; {advice}"
+
+
+def find_behind(given: Any) -> tuple[Operand, str]:
+    """`find_operand`, for an Operand whose leaves are Values."""
+    if given.scale is not None or given.index is not None or given.is_fp8:
+        return with_arrays(given), ""
+    found, loss = find_operand(None, given.data)
+    return found.transpose(inverse(given.order)).replace(dtype=given.dtype), loss
 
 
 def _streams_bf16(

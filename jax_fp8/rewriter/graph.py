@@ -1,10 +1,10 @@
 """A jaxpr as a flat list of nodes, with calls inlined and dead code dropped.
 
-A graph does not change once it is built. What a walk learns of its variables is kept elsewhere.
+A graph does not change once a walk begins. What that learns of its variables is kept elsewhere.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,7 +132,7 @@ class Graph:
         self.constants: dict[Var, Any] = {}
         names = source_info_util.new_name_stack() if name_stack is None else name_stack
         self.outputs = self._add(jaxpr, self.inputs, names)
-        self._drop_dead_nodes()
+        self.replace_nodes({})
 
     def _constant(self, aval: Any, value: Any) -> Var:
         var = Var(aval)
@@ -221,13 +221,23 @@ class Graph:
     def _graph(self, jaxpr: Any) -> "Graph":
         return Graph(jaxpr, keeps_derivatives=self._keeps_derivatives)
 
-    def _drop_dead_nodes(self) -> None:
-        for var in self.outputs:
-            var.uses += 1
-        live = []
-        for node in reversed(self.nodes):
-            if node.eqn.effects or any(var.uses for var in node.outputs):
+    def live_nodes(self, replacements: Mapping[Node, Node]) -> list[Node]:
+        """Those that would still be needed after these replacements."""
+        needed, live = set(self.outputs), []
+        for written in reversed(self.nodes):
+            node = replacements.get(written, written)
+            if node.eqn.effects or not needed.isdisjoint(node.outputs):
                 live.append(node)
-                for var in node.inputs:
-                    var.uses += 1
-        self.nodes = live[::-1]
+                needed.update(node.inputs)
+        return live[::-1]
+
+    def replace_nodes(self, replacements: Mapping[Node, Node]) -> None:
+        """Drops the nodes that are then dead, and counts the uses of each variable."""
+        for var in self._reads():
+            var.uses = 0
+        self.nodes = self.live_nodes(replacements)
+        for var in self._reads():
+            var.uses += 1
+
+    def _reads(self) -> list[Var]:
+        return [*self.outputs, *(var for node in self.nodes for var in node.inputs)]

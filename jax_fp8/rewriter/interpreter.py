@@ -9,16 +9,26 @@ from jax import Array
 from jax.extend import source_info_util
 
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter import casting, control, deferral, reporting, sources
+from jax_fp8.rewriter import (
+    attention,
+    cache_flow,
+    casting,
+    control,
+    deferral,
+    reporting,
+    sources,
+    writes,
+)
 from jax_fp8.rewriter.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8.rewriter.graph import Body, Graph, Var
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.provenance import Provenances, find_provenances
 from jax_fp8.rewriter.settings import Settings
-from jax_fp8.rewriter.values import Obstacle, Step, Value
+from jax_fp8.rewriter.values import Entry, Obstacle, Step, Value
+from jax_fp8.rewriter.windows import WRITES
 
 # Gives the step's outputs, or None to pass it by. An Obstacle is a refusal to fold the step.
-Rule = Callable[[Settings, Step], Sequence[Array | Operand | Product] | Obstacle | None]
+Rule = Callable[[Settings, Step], Sequence[Array | Operand | Entry | Product] | Obstacle | None]
 
 
 @dataclass(frozen=True)
@@ -30,15 +40,20 @@ class Rules:
 
 def interpret(
     rules: Rules, settings: Settings, jaxpr: Any, args: Sequence[Any], tangents: int = 0
-) -> list[Array]:
-    """Evaluates the jaxpr, rewritten. It must stay linear in its last `tangents` arguments."""
+) -> list[Any]:
+    """Evaluates the jaxpr, rewritten. It must stay linear in its last `tangents` arguments.
+
+    Each result is an array, or an Operand if it is a cache.
+    """
     names = source_info_util.current_name_stack()
     graph = Graph(jaxpr, names, keeps_derivatives=rules.keep_derivatives)
     provenances = find_provenances(graph, tangents)
     if not rules.keep_derivatives:
         question = functools.partial(casting.has_fp8_dots, settings, graph, provenances)
         settings = settings.replace(has_fp8_dots=functools.cache(question))
-    return _Walk(rules, settings, provenances).run(graph, args)
+        attention.replace_attention(settings, graph, provenances)
+    outputs = _Walk(rules, settings, provenances).run(graph, args)
+    return [writes.held_as(value, value.provenance.cache) for value in outputs]
 
 
 def may_change(settings: Settings, step: Step) -> bool:
@@ -47,6 +62,9 @@ def may_change(settings: Settings, step: Step) -> bool:
         return True
     inside = list(inner_equations(step.node.eqn))
     if has_dots(inside) and (settings.recipe or settings.has_fp8_dots()):
+        return True
+    written = (eqn.outvars[0].aval.dtype for eqn in inside if eqn.primitive.name in WRITES)
+    if any(writes.is_widened_by_xla(settings, dtype) for dtype in written):
         return True
     return touches_fp8(inside)
 
@@ -59,11 +77,13 @@ class _Walk:
 
     def run(
         self, graph: Graph, args: Sequence[Any], outer: Sequence[Value] | None = None
-    ) -> list[Array]:
+    ) -> list[Value]:
         """`outer` has the values that a body's arguments stand for."""
         live = {var: self._value(var, array=array) for var, array in graph.constants.items()}
         for i, (var, arg) in enumerate(zip(graph.inputs, args, strict=True)):
-            if isinstance(arg, Operand):
+            if isinstance(arg, Entry):
+                live[var] = self._value(var, operand=arg.operand(), entry=arg)
+            elif isinstance(arg, Operand):
                 live[var] = self._value(var, operand=arg)
             else:
                 obstacle = outer[i].obstacle if outer and self.provenances[var].from_fp8 else None
@@ -73,17 +93,20 @@ class _Walk:
         for node in graph.nodes:
             for var in node.outputs:
                 live[var], unvisited[var] = self._value(var), var.uses
-            inputs = [live[var] for var in node.inputs]
-            self._visit(Step(node, inputs), [live[var] for var in node.outputs])
+            inputs, outputs = ([live[var] for var in each] for each in (node.inputs, node.outputs))
+            self._visit(Step(node, inputs, [x.provenance.cache for x in outputs]), outputs)
             for var in node.inputs:
                 unvisited[var] -= 1
             for var in (*node.inputs, *node.outputs):
                 if not unvisited[var]:
                     live.pop(var, None)
-        return [sources.array_of(live[var]) for var in graph.outputs]
+        return [live[var] for var in graph.outputs]
 
     def _value(self, var: Var, **forms: Any) -> Value:
-        return Value(var, self.provenances[var], var.uses, **forms)
+        value = Value(var, self.provenances[var], var.uses, **forms)
+        if value.provenance.cache and not value.provenance.is_excerpt:
+            value.on_widening = functools.partial(reporting.note_widened_cache, self.settings)
+        return value
 
     def _visit(self, step: Step, outputs: Sequence[Value]) -> None:
         if not (_absorbed(step, outputs) or self._by_rule(step, outputs)):
@@ -98,7 +121,7 @@ class _Walk:
             deferral.finish_use(value)
 
     def _by_rule(self, step: Step, outputs: Sequence[Value]) -> bool:
-        rule = self._control_flow if step.node.bodies else self.rules.by_primitive.get(step.name)
+        rule = self._rule_for(step)
         if rule is None:
             return False
         with step.node.context():
@@ -112,21 +135,45 @@ class _Walk:
         for value, result in zip(outputs, results, strict=True):
             if isinstance(result, Product):
                 result.start(value)
+            elif isinstance(result, Entry):
+                value.operand, value.entry = result.operand(), result
             elif isinstance(result, Operand):
                 value.operand = result
             else:
                 value.array = result
         return True
 
-    def _control_flow(self, settings: Settings, step: Step) -> Sequence[Array] | None:
+    def _rule_for(self, step: Step) -> Rule | None:
+        if step.node.bodies:
+            return self._control_flow
+        if any(step.caches) and step.name not in ("fp8_dequantize", "optimization_barrier"):
+            return writes.on_cache
+        return self.rules.by_primitive.get(step.name)
+
+    def _control_flow(self, settings: Settings, step: Step) -> Sequence[Array | Operand] | None:
         # A remat may be a new one in the classic form, which cannot be bound again as it is.
         if step.name != "remat2" and not may_change(settings, step):
             return None
         walk = _Walk(self.rules, settings.inside(step.node), self.provenances)
 
-        def enter(body: Body, args: Sequence[Any]) -> list[Array]:
-            return walk.run(body.graph, args, [step.inputs[i] for i in body.args])
+        stacks = (
+            {}
+            if self.rules.keep_derivatives
+            else writes.written_stacks(settings, step, self.provenances)
+        )
 
+        def enter(body: Body, args: Sequence[Any]) -> list[Any]:
+            outputs = walk.run(body.graph, args, [step.inputs[i] for i in body.args])
+            if not body.gives_results:
+                return [sources.array_of(value) for value in outputs]
+            forms = map(cache_flow.form_across, step.caches, step.node.outputs, body.graph.outputs)
+            return [
+                value.entry if i in stacks else writes.held_as(value, form)
+                for i, (value, form) in enumerate(zip(outputs, forms, strict=True))
+            ]
+
+        if stacks:
+            return control.scan(enter, step, stacks)
         return control.RULES[step.name](enter, step)
 
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jax_fp8.cache_form import CacheForm
 from jax_fp8.formats import is_fp8
 from jax_fp8.movement import MOVEMENTS, RESHAPES
+from jax_fp8.rewriter import cache_flow
 from jax_fp8.rewriter.equations import ALL_DOTS
 from jax_fp8.rewriter.graph import Body, Graph, Node, Var
 from jax_fp8.rewriter.program import can_translate
@@ -15,7 +17,16 @@ from jax_fp8.rewriter.program import can_translate
 FOLDING_STEPS = frozenset((*MOVEMENTS, "mul", "div", "neg", "pad", "select_n"))
 # What comes out of these is no longer the FP8 array that went in.
 _CONSUMERS = frozenset(
-    (*ALL_DOTS, "conv_general_dilated", "argmax", "argmin", "fp8_reduce", "fp8_quantize", "gather")
+    (
+        *ALL_DOTS,
+        "conv_general_dilated",
+        "argmax",
+        "argmin",
+        "gather",
+        "fp8_reduce",
+        "fp8_quantize",
+        "fp8_attention",
+    )
 )
 _VIEWS = frozenset(("convert_element_type", "transpose", "slice", *RESHAPES))
 
@@ -33,6 +44,10 @@ class Provenance(NamedTuple):
     is_input: bool = False
     # It must stay linear, so that it can be transposed.
     is_tangent: bool = False
+    # It is a cache, after any writes and moves, and stays FP8 through loops and as a result.
+    cache: CacheForm | None = None
+    # It is only some of that cache's positions, which nobody minds widening.
+    is_excerpt: bool = False
 
     @property
     def is_fp8_weight(self) -> bool:
@@ -79,13 +94,19 @@ def _follow(graph: Graph, inputs: Sequence[Provenance], found: Provenances) -> l
 
 def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance:
     # One plain loop, because this runs for every equation of a model.
-    is_fed, has_weight, is_tangent, lost_at = False, False, False, None
+    is_fed, has_weight, is_tangent, has_cache, lost_at = False, False, False, False, None
     for each in inputs:
         is_fed |= each.from_fp8
         has_weight |= each.is_fp8_weight
         is_tangent |= each.is_tangent
+        has_cache |= each.cache is not None
         lost_at = lost_at or each.lost_at
 
+    if node.name == "fp8_dequantize" and node.params["op"].cache_axis is not None:
+        form = CacheForm(node.params["op"].cache_axis, node.inputs[0].dtype)
+        return Provenance(from_fp8=True, is_tangent=is_tangent, cache=None if is_tangent else form)
+    if has_cache and not is_tangent and (cache := _of_cache(node, inputs, output)):
+        return cache
     folds = node.name in FOLDING_STEPS
     from_fp8 = is_fp8(output.dtype) or node.name == "fp8_dequantize" or (folds and is_fed)
     from_product = _continues_product(node, inputs, output)
@@ -96,6 +117,18 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
     is_activation = node.name == "gather" or from_product or (is_fed and not has_weight)
     is_input = node.name in _VIEWS and inputs[0].is_input
     return Provenance(from_fp8, is_activation, lost_at, from_product, is_input, is_tangent)
+
+
+def _of_cache(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance | None:
+    form = cache_flow.form_after(node, [each.cache for each in inputs], output)
+    if form is None:
+        return None
+    is_excerpt = all(
+        each.is_excerpt or cache_flow.takes_positions(var, each.cache, output, form)
+        for each, var in zip(inputs, node.inputs, strict=True)
+        if each.cache
+    )
+    return Provenance(from_fp8=True, cache=form, is_excerpt=is_excerpt)
 
 
 def _continues_product(node: Node, inputs: Sequence[Provenance], output: Var) -> bool:
@@ -120,31 +153,61 @@ def _through_bodies(
     node: Node, inputs: Sequence[Provenance], found: Provenances
 ) -> list[Provenance]:
     tangents = {i for i, each in enumerate(inputs) if each.is_tangent}
+    # The caches among the carries that some step returns as something else.
+    widened: set[int] = set()
     while True:
-        results, carried_tangents = [], set()
+        results, new_tangents, newly_widened = [], set(), set()
         for body in node.bodies:
-            outputs = _follow(body.graph, _entering(node, body, inputs, tangents), found)
-            if body.gives_results:
-                results.append(outputs)
-                carry = zip(body.carried, outputs, strict=False)
-                carried_tangents |= {body.args[i] for i, each in carry if each.is_tangent}
-        # A carry that becomes a tangent in one step is one in the next.
-        if carried_tangents <= tangents:
+            entering = _entering(node, body, inputs, tangents, widened)
+            outputs = _follow(body.graph, entering, found)
+            if not body.gives_results:
+                continue
+            for i, each in zip(body.carried, outputs, strict=False):
+                if each.is_tangent:
+                    new_tangents.add(body.args[i])
+                if each.cache != entering[i].cache:
+                    newly_widened.add(body.args[i])
+            results.append(_leaving_body(node, body, outputs, widened))
+        # What a carry becomes in one step, it is in the next.
+        if new_tangents <= tangents and newly_widened <= widened:
             break
-        tangents |= carried_tangents
-    return [_leaving(node, var, each) for var, *each in zip(node.outputs, *results, strict=True)]
+        tangents |= new_tangents
+        widened |= newly_widened
+    return [
+        each[0] if each[0].cache and len(set(each)) == 1 else _leaving(node, var, each)
+        for var, *each in zip(node.outputs, *results, strict=True)
+    ]
 
 
 def _entering(
-    node: Node, body: Body, inputs: Sequence[Provenance], tangents: set[int]
+    node: Node, body: Body, inputs: Sequence[Provenance], tangents: set[int], widened: set[int]
 ) -> list[Provenance]:
     entering = []
     for i, (position, var) in enumerate(zip(body.args, body.graph.inputs, strict=True)):
-        # A carry enters as an array. Any other input may enter as FP8 data and a scale.
-        inner = _leaving(node, var, [inputs[position]]) if i in body.carried else inputs[position]
+        inner = inputs[position]
+        form = cache_flow.form_across(inner.cache, node.inputs[position], var)
+        # A carry enters as an array or a cache. Any other input may enter as FP8 data and a scale.
+        if i in body.carried and (form is None or position in widened):
+            inner, form = _leaving(node, var, [inner]), None
         is_tangent = position in tangents
-        entering.append(inner._replace(from_product=False, is_input=True, is_tangent=is_tangent))
+        entering.append(
+            inner._replace(from_product=False, is_input=True, is_tangent=is_tangent, cache=form)
+        )
     return entering
+
+
+def _leaving_body(
+    node: Node, body: Body, outputs: Sequence[Provenance], widened: set[int]
+) -> list[Provenance]:
+    """Each that is a cache as the node's output has that output's form."""
+    leaving = []
+    for i, (each, inner) in enumerate(zip(outputs, body.graph.outputs, strict=True)):
+        form = cache_flow.form_across(each.cache, inner, node.outputs[i])
+        if form is None or (i < len(body.carried) and body.args[body.carried[i]] in widened):
+            leaving.append(each._replace(cache=None))
+        else:
+            leaving.append(Provenance(from_fp8=True, cache=form, is_excerpt=each.is_excerpt))
+    return leaving
 
 
 def _leaving(node: Node, var: Var, sources: Sequence[Provenance]) -> Provenance:

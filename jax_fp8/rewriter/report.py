@@ -25,6 +25,19 @@ class DotReport:
     kernel: str | None = None
 
 
+@dataclass(frozen=True)
+class Widening:
+    """A step that widens a whole cache, or a whole Fp8Array in order to write to it."""
+
+    source: str
+    shape: tuple[int, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        place = os.path.basename(self.source.split(" (")[0])
+        return f"{place} widens all of {list(self.shape)}: {self.reason}"
+
+
 _HEADINGS = ("#", "dot", "operands", "kernel")
 
 
@@ -49,6 +62,7 @@ def _cells(dot: DotReport, count: int) -> tuple[list[str], list[str]]:
 @dataclass(frozen=True, repr=False)
 class Report:
     dots: tuple[DotReport, ...]
+    widenings: tuple[Widening, ...] = ()
 
     def _summary(self) -> str:
         return f"{sum(dot.fused for dot in self.dots)} of {len(self.dots)} dots fused"
@@ -78,6 +92,7 @@ class Report:
         for row, notes in rows if self.dots else ():
             lines += wrap("  ".join(map(str.ljust, row, widths)))
             lines += [line for note in notes for line in wrap(indent + note)]
+        lines += [line for each in dict.fromkeys(self.widenings) for line in wrap(str(each))]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -88,4 +103,5 @@ class Report:
             + f"<td>{'<br>'.join(map(html.escape, notes))}</td></tr>"
             for row, notes in self._rows()
         )
-        return f"<table><caption>{self._summary()}</caption><tr>{head}</tr>{body}</table>"
+        notes = "".join(f"<p>{html.escape(str(x))}</p>" for x in dict.fromkeys(self.widenings))
+        return f"<table><caption>{self._summary()}</caption><tr>{head}</tr>{body}</table>{notes}"

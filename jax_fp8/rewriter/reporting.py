@@ -1,22 +1,29 @@
-"""Accounts for each dot: as an entry of `explain`'s report, or as `strict`'s error."""
+"""Accounts for each dot and each widened cache: in `explain`'s report, or as `strict`'s error."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 
-from jax_fp8.formats import short_name
+from jax_fp8.formats import F32, short_name
 from jax_fp8.operand import Operand
+from jax_fp8.primitives.attention import Attention, AttentionArgs
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.rewriter.equations import ALL_DOTS, inner_equations, touches_fp8
 from jax_fp8.rewriter.graph import Node
-from jax_fp8.rewriter.report import DotReport
+from jax_fp8.rewriter.report import DotReport, Widening
 from jax_fp8.rewriter.settings import RewriteError, Settings
-from jax_fp8.rewriter.values import Step
+from jax_fp8.rewriter.values import Step, Value
 from jax_fp8.tuning import advice
 
 NO_FP8 = "neither operand is FP8; quantize the weight with quantize_params, or use autocast"
+USE_A_CACHE = "make the array with jax_fp8.quantize_cache, which takes writes in place"
+_CACHE_USES = (
+    "a cache stays FP8 only through writes of whole vectors, steps that move whole vectors, loops "
+    "that return it as a cache, dots and attention"
+)
 
 Recorder = Callable[[Gemm, GemmArgs], None]
 
@@ -40,8 +47,12 @@ def _platform() -> str:
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
 
 
+def _no_kernel() -> str:
+    return f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
+
+
 def _why_xla(op: Gemm, args: GemmArgs) -> str:
-    reason = f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
+    reason = _no_kernel()
     request = op.request(args) if _platform() == "cuda" else None
     hint = "" if request is None else advice.on_call(request)
     return f"{reason}: {hint}" if hint else reason
@@ -82,6 +93,53 @@ def note_unfused(
         settings.report.append(dataclasses.replace(entry, reason=reason))
     if settings.strict and has_fp8:
         raise RewriteError(f"the dot at {node.source} has an FP8 source but is not fused: {reason}")
+
+
+def note_attention(
+    settings: Settings,
+    dots: Sequence[Node],
+    op: Attention,
+    args: AttentionArgs,
+    losses: Sequence[str],
+) -> None:
+    """Its two dots. `losses` say why the keys or the values are wide, if they come from FP8."""
+    if settings.report is None and not any(losses):
+        return
+    scores = (*args.query.shape[:-1], args.key.shape[-2])
+    weights = jax.ShapeDtypeStruct(scores, F32)
+    steps = (*(step.op for step in op.scores.steps), "softmax")
+    kernel = op.kernel(_platform(), args)
+    products = (args.query, args.key, steps), (weights, args.value, ())
+    for node, (rows, vectors, epilogue), loss in zip(dots, products, losses, strict=True):
+        if loss:
+            note_unfused(settings, node, (rows, vectors), loss, has_fp8=True)
+        elif settings.report is not None:
+            entry = dataclasses.replace(
+                _describe(settings, node, (rows, vectors)),
+                fused=True,
+                reason="" if kernel else _no_kernel(),
+                scales=(None, _describe_scale(vectors)),
+                epilogue=epilogue,
+                kernel=kernel,
+            )
+            settings.report.append(entry)
+
+
+def note_widened_cache(settings: Settings, cache: Value) -> None:
+    """The step that asks for the wide array has made its own source line the current one."""
+    source = source_info_util.summarize(source_info_util.current())
+    if settings.widenings is not None:
+        settings.widenings.append(Widening(source, cache.shape, _CACHE_USES))
+    if settings.strict:
+        raise RewriteError(f"the step at {source} widens a whole cache: {_CACHE_USES}")
+
+
+def note_write_to_fp8_array(settings: Settings, step: Step) -> None:
+    """A cache that is written to in part of a vector is reported as it is widened."""
+    target = step.inputs[0]
+    if settings.widenings is not None and target.provenance.cache is None:
+        reason = f"`{step.name}` writes to an ordinary Fp8Array; {USE_A_CACHE}"
+        settings.widenings.append(Widening(step.node.source, target.shape, reason))
 
 
 def note_unreached(settings: Settings, step: Step) -> None:

@@ -1,13 +1,16 @@
-"""The two tables of rules. Loops, branches and calls have theirs in control.py."""
+"""The two tables of rules. Loops, branches and calls have theirs in control.py, and
+a step whose result is a cache has its own in writes.py.
+"""
 
 from jax import Array, lax
 
 from jax_fp8.formats import is_wide
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter import dots, reductions, reporting, sources
+from jax_fp8.rewriter import attention, dots, reductions, reporting, sources, writes
 from jax_fp8.rewriter.interpreter import Rule, Rules
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Obstacle, Step
+from jax_fp8.rewriter.windows import WRITES
 
 
 def _dequantize(settings: Settings, step: Step) -> list[Operand] | None:
@@ -42,17 +45,21 @@ _COMMON: dict[str, Rule] = {
     "optimization_barrier": _barrier,
     "fp8_dequantize": _dequantize,
     "fp8_gemm": _earlier_gemm,
+    "fp8_attention": attention.fuse_ours,
 }
 
 # Operands fold into our differentiable dot, and nothing else changes.
 FOLDING = Rules({**_COMMON, **dict.fromkeys(dots.READABLE, dots.fold)}, keep_derivatives=True)
 
-# Epilogues, reductions and quantizations become kernel calls too, which have no derivatives.
+# Epilogues, attention, writes, reductions and quantizations become kernel calls too. Most of
+# those have no derivatives.
 FUSING = Rules(
     {
         **_COMMON,
         **dict.fromkeys(dots.READABLE, dots.fuse),
         **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), reductions.reduction),
+        **dict.fromkeys(WRITES, writes.on_array),
+        attention.NODE: attention.fuse,
         "fp8_reduce": reductions.our_reduction,
         "convert_element_type": reductions.quantization,
     },

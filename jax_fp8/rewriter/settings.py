@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.graph import Node
-from jax_fp8.rewriter.report import DotReport
+from jax_fp8.rewriter.report import DotReport, Widening
 
 # M * N * K. Below this, quantizing costs more than an FP8 product can save.
 AUTOCAST_THRESHOLD = 2**26
@@ -34,6 +34,7 @@ class Settings:
     recipe: Recipe | None = None
     where: Callable[[DotInfo], bool] | None = None
     report: list[DotReport] | None = None
+    widenings: list[Widening] | None = None
 
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False

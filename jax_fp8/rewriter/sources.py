@@ -46,9 +46,8 @@ class _Blocked(Exception):
 
 
 def compute(step: Step) -> list[Array]:
-    inputs = [array_of(value) for value in step.inputs]
     with step.node.context():
-        return compat.bind_again(step.node.eqn, inputs)
+        return compat.bind_again(step.node.eqn, [array_of(value) for value in step.inputs])
 
 
 def array_of(value: Value) -> Array:
@@ -69,6 +68,8 @@ def _make_array(value: Value) -> Array:
     step = value.step
     if step is None:
         assert value.operand is not None
+        if value.on_widening is not None:
+            value.on_widening(value)
         return dequantize(value.operand)
     # Widen the rows that are looked up, and not the whole table.
     table = step.inputs[0]
@@ -230,7 +231,8 @@ def _move(step: Step) -> list[Operand]:
     if count == 1:
         data = [_folded(step.inputs[0])]
     else:
-        data = _of_one_format(step.inputs, "join only arrays of one FP8 format")
+        advice = "join only arrays of one FP8 format, or make a cache with jax_fp8.quantize_cache"
+        data = _of_one_format(step.inputs, advice)
     indices = [array_of(value) for value in step.inputs[count:]]
     return movement.move_operands(step.node.eqn, data, indices)
 

@@ -66,7 +66,7 @@ def holders_in(result: Any, kind: type) -> list[Any]:
 
 def keep(original: Any, updated: Any, changes: Mapping[Any, Returned], is_traced: bool) -> None:
     """Writes the updated copy into the caller's object where that lasts, and is loud elsewhere."""
-    if _can_write(original, changes, is_traced):
+    if _can_write(original, updated, changes, is_traced):
         nnx = _nnx()
         nnx.update(original, nnx.state(updated) if isinstance(updated, nnx.Pytree) else updated)
         return
@@ -85,13 +85,13 @@ def warn_of_loss(name: str) -> None:
     warnings.warn(f"{message} see that change. {_ADVICE}", stacklevel=2)
 
 
-def _can_write(original: Any, changed: Iterable[Any], is_traced: bool) -> bool:
+def _can_write(original: Any, updated: Any, changed: Iterable[Any], is_traced: bool) -> bool:
     nnx = _nnx()
     if nnx is None or not isinstance(original, nnx.Pytree | nnx.Variable | nnx.State):
         return False
     # A wide array in an FP8 weight's place would undo its quantization for good.
-    leaves = leaves_by_path(original)
-    if any(is_fp8_array(leaves.get(path)) for path in changed):
+    old, new = leaves_by_path(original), leaves_by_path(updated)
+    if any(is_fp8_array(old.get(path)) and not is_fp8_array(new.get(path)) for path in changed):
         return False
     if not is_traced:
         return True

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp8 import compat
-from jax_fp8.array import is_fp8_array, to_operand
-from jax_fp8.primitives.quantize import dequantize
+from jax_fp8.array import from_operand, is_fp8_array, stand_in
+from jax_fp8.operand import Operand
 from jax_fp8.rewriter import state
 from jax_fp8.rewriter.graph import Graph
 from jax_fp8.rewriter.state import Returned
@@ -83,11 +83,15 @@ class Traced:
 
     def finish(self, outputs: Sequence[Any]) -> Any:
         """The function's result from the jaxpr's outputs. Changed arguments are updated."""
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(outputs))
+        arrays = [
+            from_operand(x, has_block=True, is_cache=True) if isinstance(x, Operand) else x
+            for x in outputs
+        ]
 
         def filled(leaf: Any) -> Any:
-            return outputs[leaf.position] if isinstance(leaf, _Output) else leaf
+            return arrays[leaf.position] if isinstance(leaf, _Output) else leaf
 
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in outputs)
         for each in self.changed:
             updated = each.tree.unflatten(map(filled, each.leaves.values()))
             state.keep(each.original, updated, each.new_arrays, is_traced)
@@ -154,7 +158,7 @@ class _Tracing:
 
     def _call(self, inputs: dict[int, Any]) -> list[Any]:
         leaves, tree = jax.tree.flatten(self.arguments, is_leaf=is_fp8_array)
-        wide = {i: dequantize(to_operand(x)) for i, x in inputs.items() if is_fp8_array(x)}
+        wide = {i: stand_in(x) for i, x in inputs.items() if is_fp8_array(x)}
         seen = [wide.get(i, inputs.get(i, leaf)) for i, leaf in enumerate(leaves)]
         args, kwargs = jax.tree.unflatten(tree, seen)
         entries = state.entries((args, kwargs))

@@ -1,12 +1,13 @@
 """The state of a variable during one walk of its graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from jax import Array
+from jax import Array, lax
 
 from jax_fp8.blocks import Shape
+from jax_fp8.cache_form import CacheForm
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter.graph import Node, Var
 from jax_fp8.rewriter.provenance import Provenance
@@ -17,6 +18,23 @@ class Obstacle(NamedTuple):
 
     node: Node | None
     advice: str = ""
+
+
+class Entry(NamedTuple):
+    """One entry of a stack, which is read and written where it lies."""
+
+    stack: Operand
+    position: Array
+
+    def operand(self) -> Operand:
+        stack, scale = self.stack, self.stack.scale
+        if scale is not None:
+            block = self.position // (stack.block[0] or stack.shape[0])
+            scale = lax.dynamic_index_in_dim(
+                scale, block, keepdims=False, allow_negative_indices=False
+            )
+        order = tuple(axis - 1 for axis in stack.order[1:])
+        return Operand(stack.data, scale, self.position, stack.block[1:], order, stack.dtype)
 
 
 class Pending(Protocol):
@@ -40,6 +58,10 @@ class Value:
     array: Array | None = None
     operand: Operand | None = None
     obstacle: Obstacle | None = None
+    # If a write to it may go straight into its stack.
+    entry: Entry | None = None
+    # For a whole cache: told when it is widened.
+    on_widening: Callable[["Value"], None] | None = None
 
     # What can give it an array later.
     step: "Step | None" = None
@@ -63,6 +85,8 @@ class Step:
 
     node: Node
     inputs: Sequence[Value]
+    # The form of each output that is a cache.
+    caches: Sequence[CacheForm | None] = ()
     # Once it is deferred: the longest chain of such steps that ends in it, and the bytes of the
     # intermediate arrays that those keep alive.
     depth: int = 0

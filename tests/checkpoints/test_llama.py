@@ -14,7 +14,7 @@ from examples import llama
 from examples.llama_model import Config, empty_cache, forward
 from tests.checkpoints.files import quantization, write
 from tests.optional import import_or_skip
-from tests.support import run_on_kernels
+from tests.support import launches, run_on_kernels
 
 torch = import_or_skip("torch")
 transformers = import_or_skip("transformers")
@@ -102,7 +102,7 @@ def test_logits(checkpoint, dtype, tolerance):
     with jax.default_matmul_precision("highest"):
         logits, _ = run_on_kernels(jax.jit(fp8.rewrite(step, strict=True)), *args)
 
-    assert sum(dot.fused for dot in fp8.explain(step)(*args).dots) == 7 * config.layers
+    assert sum(dot.fused for dot in fp8.explain(step)(*args).dots) == (7 + 2) * config.layers
     expected = model(torch.tensor([PROMPT])).logits[0].numpy()
     bound = tolerance * np.abs(expected).max()
     np.testing.assert_allclose(logits.astype(np.float32), expected, rtol=0, atol=bound)
@@ -115,8 +115,14 @@ def test_generated_text(checkpoint, capsys):
         tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
     words = [f"w{token}" for token in tokens]
     prompt = " ".join(words[: len(PROMPT)])
-    llama.main([str(folder), "--prompt", prompt, "--tokens", "6", "--dtype", "float32"])
+    arguments = [str(folder), "--prompt", prompt, "--tokens", "6", "--dtype", "float32"]
+    llama.main([*arguments, "--cache", "wide"])
     assert capsys.readouterr().out.split() == words
+    with launches() as seen:
+        llama.main(arguments)
+    assert len(capsys.readouterr().out.split()) == len(words)
+    # Each step writes the codes and the scales of each layer's keys and values.
+    assert seen["write"] == 6 * 4 * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(

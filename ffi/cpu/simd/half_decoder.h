@@ -42,7 +42,8 @@ struct HalfDecoder<Instructions, kType> {
   // A code sign-extended and shifted left by 7 has a stray copy of its sign, in the exponent.
   static constexpr uint16_t kStraySign = 0x4000, kKeep = 0xBF80;
 
-  static JAX_FP8_INLINE void group(const char* from, F32 (&out)[2]) {
+  // Divided by kChunkFactor.
+  static JAX_FP8_INLINE void unscaled_group(const char* from, F32 (&out)[2]) {
     U16 halves = Instructions::load_extended(from) << 7;
     if constexpr (format_of(kType).fnuz) {
       halves &= kKeep;
@@ -52,6 +53,10 @@ struct HalfDecoder<Instructions, kType> {
       halves ^= (halves + 0x80) & kStraySign;
     }
     Instructions::widen(halves, out[0], out[1]);
+  }
+
+  static JAX_FP8_INLINE void group(const char* from, F32 (&out)[2]) {
+    unscaled_group(from, out);
     out[0] *= kChunkFactor;
     out[1] *= kChunkFactor;
   }

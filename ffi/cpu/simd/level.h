@@ -3,8 +3,10 @@
 
 #include "cpu/simd/elementwise.h"
 #include "cpu/simd/encode.h"
+#include "cpu/simd/few_vectors.h"
 #include "cpu/simd/fold.h"
 #include "cpu/simd/packing.h"
+#include "cpu/simd/softmax.h"
 #include "cpu/simd/staged.h"
 #include "cpu/simd/stream_along_k.h"
 #include "cpu/simd/stream_along_n.h"
@@ -35,6 +37,13 @@ constexpr Kernels shared_kernels() {
   k.make_scales = make_scales;
   k.encode = encode;
   k.transpose_bytes = transpose_bytes;
+  k.attention = {multiply_few<LevelDecoder, true>,
+                 multiply_few<LevelDecoder, false>,
+                 apply_condition,
+                 apply_score_step,
+                 survey,
+                 weigh,
+                 blend};
   return k;
 }
 

@@ -1,0 +1,64 @@
+// Reads one head's keys or values a block at a time, whichever way they lie, and multiplies rows
+// by them.
+#pragma once
+
+#include "cpu/attention_mask.h"
+
+namespace jax_fp8::cpu {
+
+// Rows of f32, zero-padded to whole groups.
+struct Rows {
+  float* data;
+  int64_t count, stride;
+};
+
+class VectorProduct {
+ public:
+  // A product with keys sums over the depth, and one with values over the positions.
+  enum class Sums : bool { kOverDepth, kOverPositions };
+
+  static int64_t scratch_floats(const Vectors& vectors, int64_t length, bool packs);
+
+  // If it `packs`, each block is decoded once into panels, for many strips. Otherwise it is decoded
+  // in registers.
+  VectorProduct(const Kernels& kernels, const Vectors& vectors, int64_t length, Sums sums,
+                bool packs, float* scratch);
+
+  void start_head(int64_t head);
+  // Nothing is read until it is multiplied.
+  void start_block(Range block);
+
+  // These take a part of the block, from a multiple of kPadding into it.
+  // The scale of each vector, which multiply() leaves out. Null if there is none.
+  const float* scales(Range keys);
+  // With packed values, `rows` are kStripStride apart.
+  void multiply(const Rows& rows, Range keys, const Rows& out);
+  // For one row of weights, without the vectors whose ceilings hide them, even if they are NaN.
+  void mix_visible(float* weights, Range keys, const float* ceilings, float* out);
+
+ private:
+  bool scales_vary_along_depth() const;
+  Window as_stored(Range keys) const;
+  // In f32, with any scales that vary along the depth multiplied in.
+  Window staged(Range keys) const;
+  Window read(Range keys) const;
+  void stream(const Rows& rows, const Window& vectors, const Rows& out) const;
+  void pack();
+
+  const Kernels& kernels_;
+  const Vectors& v_;
+  const int64_t length_;
+  const Sums sums_;
+  const bool packs_;
+  // Whether the rows of a window are the product's columns.
+  const bool dots_;
+  int64_t panel_stride_;
+  float *scales_, *spare_, *staged_, *strip_, *panels_;
+
+  const void *data_ = nullptr, *scale_ = nullptr;
+  Range block_ = {};
+  bool has_scales_ = false, is_packed_ = false;
+  Lookahead next_block_;
+};
+
+}  // namespace jax_fp8::cpu

@@ -1,0 +1,48 @@
+"""How a cache is held: in logical order, with an f32 scale for each vector along one axis."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jax_fp8 import compat
+from jax_fp8.blocks import Block, replaced
+from jax_fp8.formats import F32
+from jax_fp8.operand import Operand
+from jax_fp8.primitives.frozen import freeze
+from jax_fp8.primitives.quantize import Quantize
+
+_FROZEN = (
+    "a write to an FP8 cache cannot be differentiated. Give the function a wide cache, or put "
+    "jax.lax.stop_gradient around what is written."
+)
+
+
+class CacheForm(NamedTuple):
+    axis: int
+    dtype: np.dtype  # Of the codes.
+
+    def block(self, ndim: int) -> Block:
+        return replaced((1,) * ndim, self.axis, None)
+
+    def quantize(self, vectors: Array) -> Operand:
+        freeze(vectors, _FROZEN)
+        op = Quantize(self.dtype, F32, tuple(range(vectors.ndim)))
+        return op.apply(Operand.of(vectors).replace(block=self.block(vectors.ndim)))
+
+    def can_hold(self, x: Operand) -> bool:
+        """Whether the operand can take this form without being quantized again."""
+        return x.data.dtype == self.dtype and not x.scale_varies_along([self.axis])
+
+    def holding(self, x: Operand) -> Operand:
+        x = x.taken().stored_as(range(x.ndim))
+        scales = x.scales_or_ones().refine(self.block(x.ndim))
+        return x.with_scales(scales.map(lambda values: values.astype(F32)))
+
+    def typed_as(self, x: Operand, aval: Any) -> Operand:
+        """Split across devices as an array of this type is, which a loop's carry must stay."""
+        assert x.scale is not None
+        spec = compat.partitions(aval)
+        scale = compat.placed_as(x.scale, replaced(spec, self.axis, None))
+        placed = x.placed(spec).replace(scale=scale, dtype=aval.dtype)
+        return placed.varied(tuple(aval.manual_axis_type.varying))

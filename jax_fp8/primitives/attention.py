@@ -1,0 +1,182 @@
+"""Scores, softmax and the product with the values, in one pass: jax_fp8_attention."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_fp8 import compat, ffi
+from jax_fp8.blocks import broadcast_block, inverse, other_axes, permuted
+from jax_fp8.epilogue import Epilogue
+from jax_fp8.formats import BF16, F32
+from jax_fp8.operand import Operand
+from jax_fp8.primitives.batching import batched_operand, is_batched, to_front
+from jax_fp8.primitives.contraction import Contraction
+from jax_fp8.primitives.device import Device
+from jax_fp8.primitives.gemm import Gemm, GemmArgs
+from jax_fp8.primitives.kernel import Call, KernelOp
+from jax_fp8.primitives.quantize import wide_tangent
+from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
+from jax_fp8.scores import ScoreProgram
+
+# The last two axes of the keys and of the values.
+POSITION, DEPTH = -2, -1
+
+Multiply = Callable[[Gemm, GemmArgs], Sequence[Array]]
+
+
+class AttentionArgs(NamedTuple):
+    """All begin with the query's outer axes: batch, heads and rows. Any of those has size 1 in an
+    array that does not vary along it, as the keys do not along a group of heads."""
+
+    query: Array  # Then the depth.
+    key: Operand  # Then the position, and the depth.
+    value: Operand
+    biases: tuple[Array, ...] = ()  # Then the position.
+    masks: tuple[Array, ...] = ()  # Likewise, in bool or int32.
+
+
+@dataclass(frozen=True)
+class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
+    scores: ScoreProgram
+    dtype: np.dtype
+    # For XLA's products. The kernels' are all in f32.
+    precision: lax.Precision = lax.Precision.DEFAULT
+    # Whether the logsumexp of each row's scores is a second result.
+    gives_logsumexp: bool = False
+
+    def result_avals(self, args: AttentionArgs) -> list[Any]:
+        query = jax.typeof(args.query)
+        outer, spec = query.shape[:-1], compat.partitions(query)[:-1]
+        shape = (*outer, args.value.shape[DEPTH])
+        avals = [compat.reshaped(query, shape, self.dtype, (*spec, None))]
+        return [*avals, compat.reshaped(query, outer, F32, spec)] if self.gives_logsumexp else avals
+
+    def reference(self, platform: str | None, args: AttentionArgs) -> list[Array]:
+        return self._in_steps(lambda op, operands: op.reference(platform, operands), args, F32)
+
+    def default(self, device: Device, args: AttentionArgs) -> Sequence[Array]:
+        """Tensor cores take the weights in the values' dtype. An FP8 cache is widened on chip."""
+        if not device.is_accelerator:
+            return self.reference(device.platform, args)
+        narrow = args.value.dtype == BF16 if args.value.is_fp8 else True
+        rounds = narrow and self.precision == lax.Precision.DEFAULT
+        dtype = args.value.dtype if rounds else F32
+        return self._in_steps(lambda op, operands: op.default(device, operands), args, dtype)
+
+    def _in_steps(self, multiply: Multiply, args: AttentionArgs, weight_dtype: Any) -> list[Array]:
+        products = self._product(multiply, args.query, args.key, DEPTH)
+        scores = self.scores.evaluate(products, args.biases, args.masks)
+        weights, value = jax.nn.softmax(scores), args.value
+        if (scales := value.scales) is not None and not scales.varies_along([DEPTH]):
+            weights = weights * scales.broadcastable()[..., 0].astype(F32)
+            value = value.with_scales(None)
+        mixed = self._product(multiply, weights.astype(weight_dtype), value, POSITION)
+        results = [mixed.astype(self.dtype)]
+        return [*results, jax.nn.logsumexp(scores, -1)] if self.gives_logsumexp else results
+
+    def _product(self, multiply: Multiply, rows: Array, vectors: Operand, summed: int) -> Array:
+        """Sums the last axis of `rows` against one of the last two of `vectors`."""
+        outer = rows.ndim - 1
+        heads = tuple(axis for axis in range(outer) if vectors.shape[axis] != 1)
+        vectors = vectors.reshape((*permuted(vectors.shape, heads), *vectors.shape[POSITION:]))
+        contracting = (outer,), (vectors.ndim + summed,)
+        contraction = Contraction(contracting, (heads, tuple(range(len(heads)))), self.precision)
+        op = Gemm(contraction, Epilogue.cast_to(F32))
+        (product,) = multiply(op, GemmArgs(Operand.of(rows), vectors))
+        return lax.transpose(product, inverse((*heads, *other_axes(outer, heads), outer)))
+
+    def request(self, args: AttentionArgs) -> ffi.Request | None:
+        has_empty_vectors = 0 in (args.key.shape[DEPTH], args.value.shape[DEPTH])
+        return None if has_empty_vectors else super().request(args)
+
+    def call(self, args: AttentionArgs) -> Call:
+        roles: list[tuple[str, Any]] = [("query", args.query)]
+        attributes = self.scores.attributes()
+        for name, given in ("key", args.key), ("value", args.value):
+            x = _readable(given)
+            roles += [(name, x.data), (f"{name}_scale", x.scale), (f"{name}_index", x.index)]
+            attributes[f"{name}_axes"] = ffi.int_array(x.order)
+            if x.scale is not None:
+                attributes[f"{name}_block"] = ffi.int_array(x.block)
+        roles += [("bias", each) for each in args.biases] + [("mask", each) for each in args.masks]
+        roles = [(name, array) for name, array in roles if array is not None]
+        attributes["operands"] = " ".join(name for name, _ in roles)
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.result_avals(args)]
+        return Call(ffi.ATTENTION, [array for _, array in roles], results, attributes)
+
+    def labels(self, args: AttentionArgs) -> Labels:
+        outer = tuple(f"i{axis}" for axis in range(args.query.ndim - 1))
+        sizes = dict(zip(outer, args.query.shape, strict=False), s=args.key.shape[POSITION])
+
+        def of_vectors(x: Operand) -> Operand:
+            names = zip((*outer, "s"), x.shape, strict=False)
+            return operand_axes(x, [*(None if n == 1 else name for name, n in names), None])
+
+        def of_sides(sides: Sequence[Array]) -> tuple[Axes, ...]:
+            return tuple(Axes((*outer, "s"), broadcast_block(each.shape)) for each in sides)
+
+        rows = Axes((*outer, None))
+        vectors = of_vectors(args.key), of_vectors(args.value)
+        labelled = AttentionArgs._make(
+            [rows, *vectors, of_sides(args.biases), of_sides(args.masks)]
+        )
+        return Labels(sizes, labelled, [rows, Axes(outer)] if self.gives_logsumexp else [rows])
+
+    def on_shard(self, shard: Shard, args: AttentionArgs) -> Sequence[Array]:
+        devices = shard.mesh_axes(["s"])
+        if not devices:
+            return self.on_device(shard.device, args)
+        # Each device has some of the keys, and its result counts by its share of the softmax.
+        local = dataclasses.replace(self, dtype=F32, gives_logsumexp=True)
+        mixed, logsumexp = local.on_device(shard.device, args)
+        top = lax.pmax(logsumexp, devices)
+        top = jnp.where(top == -np.inf, 0, top)
+        share = jnp.exp(logsumexp - top)[..., None]
+        part = jnp.where(share == 0, 0, mixed * share)
+        total, shares = lax.psum((part, share), devices)
+        results = [(total / shares).astype(self.dtype)]
+        return [*results, top + jnp.log(shares[..., 0])] if self.gives_logsumexp else results
+
+    def batch(self, mapped: Any, args: AttentionArgs, axes: Any) -> tuple[Sequence[Array], int]:
+        def grown(x: Operand, x_axes: Any) -> Operand:
+            if is_batched(x_axes):
+                return batched_operand(x, x_axes, mapped.size)
+            return x.reshape((1, *x.shape))
+
+        batched = AttentionArgs(
+            to_front(args.query, axes.query, mapped.size),
+            grown(args.key, axes.key),
+            grown(args.value, axes.value),
+            tuple(map(to_front, args.biases, axes.biases)),
+            tuple(map(to_front, args.masks, axes.masks)),
+        )
+        return self.bind(batched), 0
+
+    def jvp(
+        self, args: AttentionArgs, tangents: AttentionArgs
+    ) -> tuple[Sequence[Array], Sequence[Any]]:
+        def function(query: Array, key: Array, value: Array, *biases: Array) -> list[Array]:
+            wide = AttentionArgs(query, Operand.of(key), Operand.of(value), biases, args.masks)
+            return self.reference(None, wide)
+
+        vectors = (args.key, tangents.key), (args.value, tangents.value)
+        primals = [args.query, *(x.widened() for x, _ in vectors), *args.biases]
+        given = [tangents.query, *(wide_tangent(*pair) for pair in vectors), *tangents.biases]
+        filled = [
+            jnp.zeros_like(x) if tangent is None else tangent.astype(x.dtype)
+            for x, tangent in zip(primals, given, strict=True)
+        ]
+        return self.bind(args), jax.jvp(function, primals, filled)[1]
+
+
+def _readable(x: Operand) -> Operand:
+    """The keys or values as they lie, unless neither a vector nor the positions are contiguous."""
+    innermost = [axis for axis in x.order if x.shape[axis] != 1][-1:]
+    is_outer = any(axis < x.ndim + POSITION for axis in innermost)
+    return x.stored_as(range(x.ndim)) if is_outer else x
