@@ -24,15 +24,13 @@ class Input {
     require(is_float(data_.dtype), names.data, " must be FP8, bf16, f16 or f32, not ",
             name_of(data_.dtype));
     stack_ = take_stack(data_, names.data, roles.optional(names.index), names.index);
-    require(data_.rank() == rank, names.data, " of shape ", List{data_.dims},
-            " must have one axis more than the query");
-    read_order(call.integers(names.axes));
+    read_order(call.integers(names.axes), rank);
     const auto block = call.integers(names.block);
     require(scale_ || !block, names.block, " is given without ", names.scale);
     if (scale_) block_ = check_scale(names.scale, *scale_, data_.dims, block);
   }
 
-  int64_t size(int axis) const { return data_.dims[stored_[axis]]; }
+  int64_t size(int axis) const { return stored_[axis] < 0 ? 1 : data_.dims[stored_[axis]]; }
 
   void check_outer(Ints outer) const {
     for (size_t axis = 0; axis < outer.size(); ++axis) {
@@ -61,26 +59,34 @@ class Input {
   }
 
  private:
-  void read_order(std::optional<Ints> axes) {
-    const int rank = data_.rank();
-    std::iota(stored_, stored_ + rank, 0);
-    if (!axes) return;
-    require(std::ranges::is_permutation(*axes, std::span(stored_, rank)), names_.axes, " ",
-            List{*axes}, " is not an order of ", rank, " axes");
-    for (int i = 0; i < rank; ++i) stored_[(*axes)[i]] = i;
+  void read_order(std::optional<Ints> axes, int rank) {
+    if (!axes) {
+      require(data_.rank() == rank, names_.data, " of shape ", List{data_.dims},
+              " must have one axis more than the query");
+      return std::iota(stored_, stored_ + rank, 0);
+    }
+    require(std::ssize(*axes) == data_.rank(), names_.axes, " ", List{*axes},
+            " needs one entry for each axis of shape ", List{data_.dims});
+    std::fill_n(stored_, rank, -1);
+    for (int i = 0; i < data_.rank(); ++i) {
+      const int64_t axis = (*axes)[i];
+      require(axis >= 0 && axis < rank, "axis ", axis, " in ", names_.axes, " is out of range");
+      require(std::exchange(stored_[axis], i) < 0, "axis ", axis, " is named twice in ", names_.axes);
+    }
   }
 
   int64_t stride(int axis) const { return size(axis) == 1 ? 0 : data_.stride(stored_[axis]); }
 
   void map_scale(IndexMap& map, int64_t count, int axis) const {
-    map.append(count, block_[stored_[axis]], size(axis) == 1 ? 0 : scale_->stride(stored_[axis]));
+    if (size(axis) == 1) return map.append(count, 1, 0);
+    map.append(count, block_[stored_[axis]], scale_->stride(stored_[axis]));
   }
 
   const VectorNames& names_;
   const Buffer* scale_;
   Buffer data_;  // Without the stack's axis.
   Stack stack_;
-  int stored_[kMaxRank];
+  int stored_[kMaxRank + 1];  // Negative for an axis that is left out.
   BlockSizes block_ = {};
 };
 

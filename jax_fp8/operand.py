@@ -137,8 +137,10 @@ class Operand:
         order = tuple(range(len(shape))) if moved == sorted(moved) else (*rest, *moved)
         stack = self.data.shape[: self._stack_rank]
         data = self.data.reshape(stack + permuted(shape, order))
-        scales = self.scales
-        return self.replace(data=data, order=order).with_scales(scales and scales.reshape(shape))
+        if (scales := self.stored_scales) is None:
+            return self.replace(data=data, order=order).with_scales(None)
+        scales = scales.reshape(permuted(shape, order))
+        return self.replace(data=data, order=order, scale=scales.values, block=scales.block)
 
     def with_new_axis(self, position: int) -> "Operand":
         """For data and a scale that have gained a stored axis: makes it logical axis 0."""

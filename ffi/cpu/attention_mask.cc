@@ -9,6 +9,10 @@ namespace {
 // Far past any score whose softmax means something: here f32 counts in eights.
 constexpr float kLargestScore = 0x1p26f;
 
+bool is_masking(const ScoreStep& step) {
+  return step.op == ScoreOp::kWhere || step.op == ScoreOp::kPenalty;
+}
+
 template <typename T>
 std::pair<T, T> extremes(const T* values, int64_t count) {
   T low = values[0], high = values[0];
@@ -30,6 +34,7 @@ AttentionMask::AttentionMask(const AttentionProblem& problem, const Kernels& ker
     : p_(problem),
       kernels_(kernels),
       sides_(p_.masks.size() + p_.biases.size()),
+      only_masks_(std::ranges::all_of(p_.program.steps, is_masking)),
       bias_(scratch),
       ceilings_(bias_ + kBlockKeys),
       values_(ceilings_ + kMaxStripRows * kBlockKeys) {}
@@ -202,7 +207,7 @@ void AttentionMask::apply(int64_t row, Range keys, float* scores) {
       const void* first = side_row(bias, p_.masks.size() + step.input, row);
       gather(kernels_, bias.dtype, first, bias.cols, part, bias_);
       input = bias_;
-    } else if (step.op == ScoreOp::kWhere || step.op == ScoreOp::kPenalty) {
+    } else if (is_masking(step)) {
       if (conditions_hold_) continue;
       evaluate_conditions(row);
       input = value(step.input) + part.start;

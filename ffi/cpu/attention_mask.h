@@ -11,8 +11,6 @@ namespace jax_fp8::cpu {
 
 // Keys that go through the softmax at once. Packed, they and their values stay in L2.
 inline constexpr int64_t kBlockKeys = 256;
-// The most rows that any level multiplies at once.
-inline constexpr int64_t kMaxStripRows = 12;
 
 class AttentionMask {
  public:
@@ -28,6 +26,9 @@ class AttentionMask {
   Range look(Range strip, Range block, RunningSoftmax* softmax);
   // The same, with no key hidden.
   Range look_at_all(Range strip, Range block);
+
+  // Whether apply() has anything to do in the last block that was looked at.
+  bool changes_scores() const { return !conditions_hold_ || !only_masks_; }
 
   // These two are about a row of the last strip that was looked at, and the keys that it sees.
   void apply(int64_t row, Range keys, float* scores);
@@ -54,6 +55,7 @@ class AttentionMask {
   const AttentionProblem& p_;
   const Kernels& kernels_;
   const int64_t sides_;
+  const bool only_masks_;
   float *const bias_, *const ceilings_, *const values_;
 
   std::vector<int64_t> offsets_;  // [row][side], with the masks before the biases.

@@ -109,7 +109,7 @@ void AttentionTile::load_queries() {
     const void* from = advance(query.data, query.dtype, first + query.rows.offset(rows_.start + i));
     float* row = queries_ + i * query_stride_;
     kernels_.widen({query.dtype, from, 1, depth, 0}, {row, 0, kernels_.group});
-    kernels_.scale_runs(row, depth, &p_.program.scale, depth);
+    kernels_.attention.apply_score_step(ScoreOp::kMul, p_.program.scale, nullptr, depth, row);
   }
 }
 
@@ -137,27 +137,27 @@ void AttentionTile::attend_strip(Range strip, Range keys) {
   keys_.multiply({queries_ + strip.start * query_stride_, strip.count, query_stride_}, keys,
                  scores);
 
-  const float *key_scales = keys_.scales(keys), *value_scales = values_.scales(keys);
-  const int64_t padded = round_up(keys.count, kPadding);
-  float decays[kMaxStripRows];
+  const float* key_scales = keys_.scales(keys);
+  const float* ceilings[kMaxStripRows];
   for (int64_t i = 0; i < strip.count; ++i) {
-    const int64_t row = strip.start + i;
+    ceilings[i] = mask_.ceilings(strip.start + i, keys);
+    if (!mask_.changes_scores()) continue;
     float* own = scores_ + i * kStripStride;
-    if (key_scales) kernels_.apply(Op::kMul, own, key_scales, key_scales, padded, own);
-    mask_.apply(row, keys, own);
-    std::fill(own + keys.count, own + padded, -kInfinity);
-    decays[i] =
-        kernels.weigh({own, padded, mask_.ceilings(row, keys), value_scales}, softmax_[row]);
+    if (key_scales) kernels_.apply(Op::kMul, own, key_scales, key_scales, keys.count, own);
+    mask_.apply(strip.start + i, keys, own);
   }
+  float decays[kMaxStripRows];
+  kernels.weigh({scores_, strip.count, keys.count, ceilings[0] ? ceilings : nullptr,
+                 mask_.changes_scores() ? nullptr : key_scales, values_.scales(keys),
+                 &softmax_[strip.start], decays});
 
   values_.multiply(scores, keys, mixed);
   for (int64_t i = 0; i < strip.count; ++i) {
     const int64_t row = strip.start + i;
     float* own = mixed_ + i * value_stride_;
     // A hidden value has a weight of zero, which is not enough if it is NaN or infinite.
-    const float* ceilings = mask_.ceilings(row, keys);
-    if (ceilings && kernels_.absmax(own, p_.value.depth) >= bits_of(kInfinity))
-      values_.mix_visible(scores_ + i * kStripStride, keys, ceilings, own);
+    if (ceilings[i] && kernels_.absmax(own, p_.value.depth) >= bits_of(kInfinity))
+      values_.mix_visible(scores_ + i * kStripStride, keys, ceilings[i], own);
     kernels.blend(totals(row), decays[i], own, 1, p_.value.depth);
   }
 }
@@ -192,7 +192,7 @@ void AttentionTile::write_row(int64_t row) {
   const RunningSoftmax& softmax = softmax_[row];
   // A sum over no keys is zero. One over keys that all score minus infinity is NaN.
   const float factor = p_.length == 0 ? 0 : 1 / softmax.sum;
-  kernels_.scale_runs(totals(row), p_.value.depth, &factor, p_.value.depth);
+  kernels_.attention.apply_score_step(ScoreOp::kMul, factor, nullptr, p_.value.depth, totals(row));
   kernels_.narrow(totals(row), p_.value.depth, p_.result.dtype, place(p_.result));
   if (p_.logsumexp.present())
     *static_cast<float*>(place(p_.logsumexp)) = softmax.max + std::log(softmax.sum);

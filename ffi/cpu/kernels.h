@@ -131,6 +131,9 @@ struct ScaleArgs {
   int64_t out_stride;
 };
 
+// The most rows of scores that any level multiplies at once.
+inline constexpr int64_t kMaxStripRows = 12;
+
 // A product of a few f32 rows with attention's keys or values, which are read straight from memory.
 struct FewArgs {
   const float* few;  // Zero-padded to whole groups.
@@ -156,10 +159,14 @@ struct Survey {
   float hidden;
 };
 
+// A strip of scores on their way into the softmax.
 struct WeighArgs {
-  float* scores;
-  int64_t count;                   // Whole groups.
-  const float *ceilings, *scales;  // Either may be null.
+  float* scores;  // kStripStride apart, with room for whole groups.
+  int64_t rows, count;
+  const float* const* ceilings;           // One for each row, or null if no key is hidden.
+  const float *key_scales, *value_scales;  // Either may be null.
+  RunningSoftmax* softmax;
+  float* decays;  // The factor by which each row's earlier weights decay.
 };
 
 // All but the first two work on whole vectors.
@@ -171,9 +178,8 @@ struct AttentionKernels {
   void (*apply_score_step)(ScoreOp, float constant, const float* input, int64_t count,
                            float* scores);
   Survey (*survey)(const float* ceilings, int64_t count);
-  // Takes scores into the softmax, and turns them into weights times the values' scales. Returns
-  // the factor by which the earlier weights decay.
-  float (*weigh)(const WeighArgs&, RunningSoftmax&);
+  // Turns scores into weights times the values' scales, zero-padded to whole groups.
+  void (*weigh)(const WeighArgs&);
   // total = total * decay + part * weight.
   void (*blend)(float* total, float decay, const float* part, float weight, int64_t count);
 };

@@ -99,9 +99,11 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
         roles: list[tuple[str, Any]] = [("query", args.query)]
         attributes = self.scores.attributes()
         for name, given in ("key", args.key), ("value", args.value):
-            x = _readable(given)
+            # XLA may copy an FP8 or bf16 array to give it an axis of size 1, but not to drop one.
+            kept = [axis for axis, size in enumerate(given.shape) if size != 1] or [0]
+            x = _readable(given).reshape(permuted(given.shape, kept))
             roles += [(name, x.data), (f"{name}_scale", x.scale), (f"{name}_index", x.index)]
-            attributes[f"{name}_axes"] = ffi.int_array(x.order)
+            attributes[f"{name}_axes"] = ffi.int_array(permuted(kept, x.order))
             if x.scale is not None:
                 attributes[f"{name}_block"] = ffi.int_array(x.block)
         roles += [("bias", each) for each in args.biases] + [("mask", each) for each in args.masks]

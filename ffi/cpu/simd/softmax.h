@@ -70,33 +70,62 @@ JAX_FP8_INLINE F32 exp_of_negative(F32 x) {
   return multiply_add(fraction, power, power);
 }
 
-float weigh(const WeighArgs& given, RunningSoftmax& softmax) {
-  const WeighArgs args = given;
-  // A NaN score need not reach the maximum: it reaches the sum.
-  F32 tops[2] = {splat(softmax.max), splat(softmax.max)};
-  for (int64_t i = 0; i < args.count; i += kGroup) {
+JAX_FP8_INLINE I32 lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return I32{kLane...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+// Finishes a row of scores in place, and returns the greatest. A NaN need not reach that: it
+// reaches the sum.
+JAX_FP8_INLINE float top_score(const WeighArgs& args, int64_t row) {
+  float* scores = args.scores + row * kStripStride;
+  const float* ceilings = args.ceilings ? args.ceilings[row] : nullptr;
+  const F32 nothing = splat(-kInfinity);
+  F32 tops[2] = {splat(args.softmax[row].max), nothing};
+  for (int64_t group = 0; group < args.count; group += kGroup) {
     JAX_FP8_UNROLL
     for (int v = 0; v < 2; ++v) {
-      F32 x = load(args.scores + i + v * kLanes);
-      if (args.ceilings) {
-        x = load(args.ceilings + i + v * kLanes) <= kHiddenScore ? splat(-kInfinity) : x;
-        store(args.scores + i + v * kLanes, x);
-      }
+      const int64_t i = group + v * kLanes;
+      F32 x = load(scores + i);
+      if (args.key_scales) x *= load(args.key_scales + i);
+      if (ceilings) x = load(ceilings + i) <= kHiddenScore ? nothing : x;
+      if (i + kLanes > args.count) x = lane_numbers() < int32_t(args.count - i) ? x : nothing;
+      store(scores + i, x);
       tops[v] = greater(x, tops[v]);
     }
   }
-  const float top = max_lane(greater(tops[0], tops[1]));
-  const float shift = top == -kInfinity ? 0 : top;
-  F32 sum = {};
-  _Pragma("GCC unroll 2") for (int64_t i = 0; i < args.count; i += kLanes) {
-    const F32 weight = exp_of_negative(load(args.scores + i) - shift);
-    sum += weight;
-    store(args.scores + i, args.scales ? weight * load(args.scales + i) : weight);
+  return max_lane(greater(tops[0], tops[1]));
+}
+
+// Each pass takes all of the rows, so that one row's chain of latencies overlaps the next row's.
+void weigh(const WeighArgs& given) {
+  const WeighArgs args = given;
+  constexpr int64_t kRoom = round_up(kMaxStripRows, kLanes);
+  float shifts[kRoom], decays[kRoom] = {};
+  for (int64_t row = 0; row < args.rows; ++row) {
+    const float top = top_score(args, row);
+    shifts[row] = top == -kInfinity ? 0 : top;
+    decays[row] = args.softmax[row].max - shifts[row];
+    args.softmax[row].max = top;
   }
-  const float decay = exp_of_negative(splat(softmax.max - shift))[0];
-  softmax.max = top;
-  softmax.sum = softmax.sum * decay + sum_lanes(sum);
-  return decay;
+  for (int64_t row = 0; row < args.rows; row += kLanes)
+    store(decays + row, exp_of_negative(load(decays + row)));
+  for (int64_t row = 0; row < args.rows; ++row) {
+    float* scores = args.scores + row * kStripStride;
+    F32 sum = {};
+    for (int64_t group = 0; group < args.count; group += kGroup) {
+      JAX_FP8_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        const int64_t i = group + v * kLanes;
+        const F32 weight = exp_of_negative(load(scores + i) - shifts[row]);
+        sum += weight;
+        store(scores + i, args.value_scales ? weight * load(args.value_scales + i) : weight);
+      }
+    }
+    args.softmax[row].sum = args.softmax[row].sum * decays[row] + sum_lanes(sum);
+    args.decays[row] = decays[row];
+  }
 }
 
 void blend(float* total, float decay, const float* part, float weight, int64_t count) {
