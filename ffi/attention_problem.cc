@@ -111,13 +111,17 @@ struct Split {
 Split split_axes(Ints outer, const Input& key, const Input& value,
                  std::span<const Buffer* const> sides) {
   Split split{outer};
+  std::vector<int> alike;
   for (int axis = 0; axis < std::ssize(outer); ++axis) {
-    (key.size(axis) == 1 && value.size(axis) == 1 ? split.rows : split.heads).push_back(axis);
+    const auto varies = [&](const Buffer* side) { return side->dims[axis] != 1; };
+    if (key.size(axis) != 1 || value.size(axis) != 1) {
+      split.heads.push_back(axis);
+    } else {
+      (std::ranges::any_of(sides, varies) ? split.rows : alike).push_back(axis);
+    }
   }
   // Rows that see the same keys go side by side, as the heads of a group at one position do.
-  std::ranges::stable_partition(split.rows, [&](int axis) {
-    return std::ranges::any_of(sides, [&](const Buffer* side) { return side->dims[axis] != 1; });
-  });
+  split.rows.insert(split.rows.end(), alike.begin(), alike.end());
   return split;
 }
 

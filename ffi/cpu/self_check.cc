@@ -47,6 +47,7 @@ class Checker {
     check_epilogues();
     check_reductions();
     check_conversions();
+    check_attention();
     return failure_;
   }
 
@@ -232,6 +233,49 @@ class Checker {
                {Array(wide, dims)},
                {{"block", block}}});
       }
+    }
+  }
+
+  Trial attention(int64_t rows, int64_t length, int64_t depth, DType dtype) {
+    // Positive values keep the result far from zero, so that a relative tolerance can be tight.
+    return {"jax_fp8_attention",
+            {any_of({-0.25, 0.125, 0.5}, kF32, {rows, depth}), integers(dtype, {1, length, depth}),
+             any_of({1, 2, 3, 7}, dtype, {1, length, depth})},
+            {Array(kF32, {rows, depth})},
+            {{"operands", "query key value"}},
+            1e-5};
+  }
+
+  void check_attention() {
+    // The softmax of one key is one, and so the result is each code's value.
+    for (const DType format : kFp8Types) {
+      Trial codes = attention(1, 1, 256, format);
+      std::iota(codes.operands[2].bytes.begin(), codes.operands[2].bytes.end(), 0);
+      check(codes);
+    }
+    for (int64_t rows = 1; rows <= 4; ++rows) check(attention(rows, 7, 101, kE4M3FN));
+    for (const DType wide : {kBF16, kF16, kF32}) check(attention(2, 7, 70, wide));
+    for (const int64_t rows : {2, 9}) {
+      Trial masked = attention(rows, 300, 5, kE4M3FN);
+      add_operand(masked, "key_scale", any_of({0.5, 1, 2}, kF32, {1, 300, 1}));
+      add_operand(masked, "value_scale", any_of({0.5, 1, 2}, kF32, {1, 300, 1}));
+      add_operand(masked, "bias", integers(kBF16, {1, 300}));
+      for (const Shape& dims : {Shape{rows, 1}, {1, 300}}) {
+        Array positions(kS32, dims);
+        for (int32_t i = 0; i < positions.size(); ++i) std::memcpy(&positions.bytes[4 * i], &i, 4);
+        add_operand(masked, "mask", positions);
+      }
+      // One value is NaN, and hidden.
+      Array truths = any_of({1}, kBool, {1, 300});
+      truths.bytes[40] = 0;
+      reference_.narrow(&kNaN, 1, kE4M3FN, &masked.operands[2].bytes[40 * 5]);
+      add_operand(masked, "mask", truths);
+      masked.attributes["conditions"] =
+          "sub m0 m1; abs v0; add m0 m0; lt v2 v1; eq m0 m1; or v3 v4; "
+          "le m1 v2; ne m1 v2; and v6 v7; not v8; and v5 m2";
+      masked.attributes["scores"] = "tanh; mul c0; add b0; penalty v9 c1; where v10 c2";
+      masked.attributes["constants"] = std::vector<float>{2, 3, -1e30f};
+      check(masked);
     }
   }
 

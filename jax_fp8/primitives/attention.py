@@ -1,6 +1,7 @@
 """Scores, softmax and the product with the values, in one pass: jax_fp8_attention."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -67,7 +68,11 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
         narrow = args.value.dtype == BF16 if args.value.is_fp8 else True
         rounds = narrow and self.precision == lax.Precision.DEFAULT
         dtype = args.value.dtype if rounds else F32
-        return self._in_steps(lambda op, operands: op.default(device, operands), args, dtype)
+
+        def multiply(op: Gemm, operands: GemmArgs) -> Sequence[Array]:
+            return op.default(device, operands._replace(rhs=_with_heads_together(device, operands)))
+
+        return self._in_steps(multiply, args, dtype)
 
     def _in_steps(self, multiply: Multiply, args: AttentionArgs, weight_dtype: Any) -> list[Array]:
         products = self._product(multiply, args.query, args.key, DEPTH)
@@ -182,3 +187,18 @@ def _readable(x: Operand) -> Operand:
     innermost = [axis for axis in x.order if x.shape[axis] != 1][-1:]
     is_outer = any(axis < x.ndim + POSITION for axis in innermost)
     return x.stored_as(range(x.ndim)) if is_outer else x
+
+
+def _with_heads_together(device: Device, product: GemmArgs) -> Operand:
+    """XLA would widen a cache in order to bring its batch and its heads side by side for a dot.
+
+    One row a head needs no dot, and so no copy.
+    """
+    vectors, heads = product.rhs, range(product.rhs.ndim + POSITION)
+    places = vectors.stored_axes(heads)
+    are_together = not places or max(places) - min(places) < len(places)
+    has_one_row = math.prod(product.lhs.shape[:-1]) == math.prod(vectors.shape[:POSITION])
+    if are_together or has_one_row or not vectors.is_fp8:
+        return vectors
+    copy = vectors.stored_as(range(vectors.ndim))
+    return copy.replace(data=device.row_major(copy.data))

@@ -4,6 +4,8 @@ import os
 import re
 from dataclasses import dataclass
 
+from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import mlir
 
 from jax_fp8.primitives.lowering_context import backend_devices
@@ -61,6 +63,12 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.platform in GPUS
+
+    def row_major(self, x: Array) -> Array:
+        """The array, which a GPU's compiler must keep in this layout if it can be told to."""
+        if not (self.is_gpu and self.takes_layouts):
+            return x
+        return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
 
     def at_least(self, capability: int) -> bool:
         """Whether it is known to be an NVIDIA GPU of this generation or a later one."""

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from jax_fp8 import ffi
 from jax_fp8.blocks import Block, Blocks, Shape, grid_shape, inverse, permuted
@@ -176,10 +175,8 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
             # A computed scale is NaN in such a block already.
             wide = jnp.where(jnp.isfinite(wide), wide, jnp.nan)
         scaled = wide * scales.map(lambda scale: 1 / scale.astype(F32)).broadcastable()
-        codes = kept_casts.opaque_bits(self._saturated(scaled))
-        if device.takes_layouts:
-            # If the codes are transposed later, XLA would rather transpose an f32 copy of x.
-            codes = with_layout_constraint(codes, Layout(major_to_minor=tuple(range(x.ndim))))
+        # If the codes are transposed later, XLA would rather transpose an f32 copy of x.
+        codes = device.row_major(kept_casts.opaque_bits(self._saturated(scaled)))
         return self._results(x, codes, scales)
 
     def _scales(self, x: Operand) -> Blocks:

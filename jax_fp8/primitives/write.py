@@ -48,9 +48,10 @@ class Write(KernelOp[WriteArgs], name="fp8_write"):
         return [lax.bitcast_convert_type(written, args.array.dtype)]
 
     def default(self, device: Device, args: WriteArgs) -> Sequence[Array]:
-        if device.is_accelerator:
-            return [self._by_xla(args)]
-        return self.reference(device.platform, args)
+        if not device.is_accelerator:
+            return self.reference(device.platform, args)
+        # XLA would write in the layout that a later dot prefers, and transpose there and back.
+        return [device.row_major(self._by_xla(args))]
 
     def _by_xla(self, args: WriteArgs) -> Array:
         array, update, starts = args

@@ -110,10 +110,10 @@ class Compiled:
         return [math.prod(map(int, shape.split(","))) for shape in shapes]
 
 
-def compile_for(gpu, function, *args, triton=True):
+def compile_for(gpu, function, *args, triton=True, donated=()):
     placed = jax.sharding.make_single_device_sharding(devices(gpu)[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), args)
-    lowered = jax.jit(function).lower(*args)
+    lowered = jax.jit(function, donate_argnums=donated).lower(*args)
     return Compiled(lowered.compile(compiler_options={"xla_gpu_enable_triton_gemm": triton}))
 
 

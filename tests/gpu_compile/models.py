@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import jax_fp8 as fp8
 from examples import llama_model
@@ -95,3 +96,31 @@ def test_llamas_decoding_step_widens_no_weight(gpu, block):
     smallest_weight = 1024 * WIDTH
     assert max(compiled.written("bf16") + compiled.written("f32")) < smallest_weight
     assert compiled.temporary < 2 * smallest_weight
+
+
+def decoding_step(spelling):
+    def step(cache, q, new, position):
+        if spelling == "a slice":
+            k, v = (lax.dynamic_update_slice_in_dim(c, new, position[0], 1) for c in cache)
+        else:
+            k, v = (c.at[jnp.arange(len(c)), position].set(new[:, 0]) for c in cache)
+        visible = jnp.arange(k.shape[1]) <= position[:, None, None, None]
+        return jax.nn.dot_product_attention(q, k, v, mask=visible), [k, v]
+
+    return fp8.rewrite(step, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("heads", [8, 32], ids=["plain", "grouped"])
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("spelling", ["a slice", "a position for each"])
+def test_a_decoding_step_holds_no_wide_copy_of_the_cache(dtype, heads, batch, spelling):
+    slots = 8192
+    cache = fp8.quantize_cache([wide(batch, slots, 8, 128, dtype=dtype)] * 2)
+    q, new = (wide(batch, 1, n, 128, dtype=dtype) for n in (heads, 8))
+    args = cache, q, new, wide(batch, dtype="int32")
+    compiled = compile_for("H100", decoding_step(spelling), *args, donated=0)
+    assert max(compiled.written("bf16") + compiled.written("f32")) < cache[0].size / 8
+    # With grouped heads, a dot needs the batch beside the heads, and so one copy in FP8 at a time.
+    copies = batch > 1 and heads > 8
+    assert compiled.temporary < (copies + 0.5) * cache[0].size

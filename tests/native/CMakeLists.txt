@@ -6,8 +6,8 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 
 # The oracles touch every element several times, and are not what the sanitizers are here for.
 add_library(oracles STATIC
-  array.cc codes.cc conversion.cc product.cc random_cases.cc reduction.cc request.cc
-  shared_work.cc)
+  array.cc attention.cc codes.cc conversion.cc overwrite.cc product.cc random_attention.cc
+  random_cases.cc reduction.cc request.cc shared_work.cc)
 target_link_libraries(oracles PUBLIC jax_fp8_cpu)
 target_compile_options(oracles PRIVATE -O1 -fno-sanitize=all)
 
@@ -30,8 +30,8 @@ add_library(runner OBJECT main.cc thread_pool.cc)
 target_link_libraries(runner PUBLIC oracles)
 
 # A program each, slowest first. The allocation test replaces operator new, which stays its own.
-foreach(suite gemm threads self_check allocation quantize reduce random epilogue validation
-    schedule dispatch)
+foreach(suite gemm threads self_check allocation attention quantize reduce random epilogue
+    validation schedule dispatch)
   add_executable(test_${suite} test_${suite}.cc)
   target_link_libraries(test_${suite} PRIVATE runner)
   target_compile_options(test_${suite} PRIVATE -O0)

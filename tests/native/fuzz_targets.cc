@@ -31,7 +31,7 @@ void damage_attribute(Choices& choices, Request& request) {
   const std::string name =
       choices.one_of({"epilogue", "operands", "lhs_contracting", "rhs_contracting", "lhs_batch",
                       "rhs_batch", "lhs_block", "rhs_block", "precision", "constants", "op",
-                      "block", "transposed", "clips", "version", "other"});
+                      "block", "transposed", "clips", "key_axes", "value_axes", "key_block", "value_block", "conditions", "scores", "axes", "version", "other"});
   Request::Value& value = request.attributes[name];
   switch (choices.below(7)) {
     case 0:
@@ -152,13 +152,17 @@ void fuzz(Choices choices) {
   guard = choices.one_of({Guard::kAfter, Guard::kBefore});
   const Level* level = &cpu::levels()[choices.below(cpu::levels().size())];
   if (!level->usable()) level = &cpu::current_level();
-  switch (choices.below(4)) {
+  switch (choices.below(6)) {
     case 0:
       return fuzz_call(choose_product(choices), choices, *level);
     case 1:
       return fuzz_call(choose_reduce(choices), choices, *level);
     case 2:
       return fuzz_call(choose_conversion(choices), choices, *level);
+    case 3:
+      return fuzz_call(choose_attention(choices), choices, *level);
+    case 4:
+      return fuzz_call(choose_write(choices), choices, *level);
     default:
       return fuzz_epilogue(choices, *level);
   }

@@ -1,7 +1,9 @@
 // Small valid calls of any rank, made from a string of bytes that a fuzzer can steer.
 #pragma once
 
+#include "attention.h"
 #include "conversion.h"
+#include "overwrite.h"
 #include "product.h"
 #include "reduction.h"
 
@@ -34,5 +36,7 @@ class Choices {
 Product choose_product(Choices& choices);
 Reduce choose_reduce(Choices& choices);
 Conversion choose_conversion(Choices& choices);
+Attend choose_attention(Choices& choices);
+Overwrite choose_write(Choices& choices);
 
 }  // namespace jax_fp8::test

@@ -39,6 +39,8 @@ std::string refusal(const Request& request) {
     if (request.target == Target::kGemm) describe_gemm(request.call());
     if (request.target == Target::kReduce) describe_reduce(request.call());
     if (request.target == Target::kQuantize) describe_quantize(request.call());
+    if (request.target == Target::kAttention) describe_attention(request.call());
+    if (request.target == Target::kWrite) describe_write(request.call());
   } catch (const std::invalid_argument& error) {
     return error.what();
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention.h"
 #include "conversion.h"
 #include "product.h"
 #include "reduction.h"
@@ -26,7 +27,17 @@ std::vector<Request> shared_work() {
   Conversion widened{grouped.rhs.data, kBF16, {1, 128, 128}, true};
   widened.give_scale(kF32);
 
-  return {blocked.request(),
+  // Threads share the keys of the first two, and the rows of the last. One row sees no key.
+  Attend decoding = random_attention({2, 1, 3, 2100, 8}), drafting = random_attention({1, 7, 2, 1100, 8});
+  Attend prefill = random_attention({1, 70, 2, 300, 8});
+  add_window(decoding, 40, 2000);
+  add_window(drafting, 0, 1090);
+  add_window(prefill, -60, -1);
+
+  return {decoding.request(),
+          drafting.request(),
+          prefill.request(),
+          blocked.request(),
           random_product({16, 200, 300, {true, true}, kBF16}).request(),
           grouped.request(),
           batched.request(),

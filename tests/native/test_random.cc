@@ -16,6 +16,8 @@ void check_many(auto choose, int count, const Level& level) {
 LEVEL_TEST(products) { check_many(choose_product, 200, level); }
 LEVEL_TEST(reductions) { check_many(choose_reduce, 200, level); }
 LEVEL_TEST(conversions) { check_many(choose_conversion, 200, level); }
+LEVEL_TEST(attention) { check_many(choose_attention, 100, level); }
+TEST(writes) { check_many(choose_write, 500, cpu::current_level()); }
 
 }  // namespace
 }  // namespace jax_fp8::test

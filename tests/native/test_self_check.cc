@@ -33,7 +33,13 @@ const Level& richest_level() {
 // Stands in for a kernel, and does nothing.
 template <typename Result, typename... Arguments>
 void disable(Result (*&kernel)(Arguments...)) {
-  kernel = [](Arguments...) { return Result(1); };
+  kernel = [](Arguments...) {
+    if constexpr (std::is_class_v<Result>) {
+      return Result{};
+    } else {
+      return Result(1);
+    }
+  };
 }
 
 #define CHECK_NOTICES(kernel)                            \
@@ -65,6 +71,13 @@ void check_reaches_every_kernel(Kernels sound) {
   CHECK_NOTICES(k.make_scales)
   CHECK_NOTICES(k.encode)
   CHECK_NOTICES(k.transpose_bytes)
+  CHECK_NOTICES(k.attention.dot_vectors)
+  CHECK_NOTICES(k.attention.mix_vectors)
+  CHECK_NOTICES(k.attention.apply_condition)
+  CHECK_NOTICES(k.attention.apply_score_step)
+  CHECK_NOTICES(k.attention.survey)
+  CHECK_NOTICES(k.attention.weigh)
+  CHECK_NOTICES(k.attention.blend)
   if (sound.stream_subnormals.run) CHECK_NOTICES(k.stream_subnormals.run)
   if (!sound.bf16) return;
   CHECK_NOTICES(bf16.tile.run)

@@ -29,6 +29,28 @@ Request quantize(const Shape& dims = {2, 3}) {
   return {Target::kQuantize, {{kF32, dims}}, {{kE4M3FN, dims}, {kF32, Shape(dims.size(), 1)}}};
 }
 
+Request attention() {
+  Request request{Target::kAttention,
+                  {{kF32, {2, 3, 8}}, {kE4M3FN, {2, 1, 5, 8}}, {kBF16, {2, 1, 5, 4}}},
+                  {{kF32, {2, 3, 4}}}};
+  request.attributes["operands"] = "query key value";
+  request.attributes["constants"] = std::vector<float>{2, -1};
+  return request;
+}
+
+Request write() {
+  Request request{Target::kWrite,
+                  {{kBF16, {2, 9, 4}}, {kBF16, {3, 2, 1, 4}}, {kS32, {3, 2, 1, 1, 1}}},
+                  {{kBF16, {2, 9, 4}}}};
+  request.attributes["axes"] = Shape{1};
+  return request;
+}
+
+Request with_operand(Request request, int position, const Array& array) {
+  request.operands[position] = array;
+  return request;
+}
+
 Request with(Request request, const std::string& name, const Request::Value& value) {
   request.attributes[name] = value;
   return request;
@@ -57,13 +79,73 @@ std::string repeated(const std::string& text, int count) {
 }
 
 TEST(the_envelope) {
-  for (const Request& valid : {gemm(), reduce(), quantize()}) {
+  for (const Request& valid : {gemm(), reduce(), quantize(), attention(), write()}) {
     CHECK_ACCEPTED(valid);
     CHECK_REFUSED(without(valid, "version"), "'version' is missing");
     CHECK_REFUSED(with(valid, "version", kContractVersion + 1), "is not supported");
     CHECK_REFUSED(with(valid, "version", "1"), "must be an integer");
     CHECK_REFUSED(with(valid, "colour", 1), "unknown attribute 'colour'");
   }
+}
+
+TEST(attentions_arrays) {
+  const Request valid = attention();
+  CHECK_REFUSED(with(valid, "operands", "query key bias"), "must name 'value'");
+  CHECK_REFUSED(with_operand(valid, 0, {kE4M3FN, {2, 3, 8}}), "query must be bf16");
+  CHECK_REFUSED(with_operand(valid, 0, {kF32, {}}), "an axis for its depth");
+  CHECK_REFUSED(with_operand(valid, 1, {kS32, {2, 1, 5, 8}}), "key must be FP8");
+  CHECK_REFUSED(with_operand(valid, 1, {kF32, {2, 5, 8}}), "one axis more than the query");
+  CHECK_REFUSED(with_operand(valid, 1, {kF32, {2, 2, 5, 8}}), "where the query has 3");
+  CHECK_REFUSED(with_operand(valid, 1, {kF32, {2, 1, 5, 7}}), "8 in query and 7 in key");
+  CHECK_REFUSED(with_operand(valid, 2, {kF32, {2, 1, 6, 4}}), "5 positions and value has 6");
+  CHECK_REFUSED(with_operand(valid, 2, {kF32, {2, 1, 5, 3}}), "must have shape [2, 3, 3]");
+  const Request short_key = with_operand(valid, 1, {kF32, {5, 8, 2}});
+  CHECK_REFUSED(with(short_key, "key_axes", Shape{2, 3, 0}), "innermost axis of key");
+  CHECK_REFUSED(with(short_key, "key_axes", Shape{2, 3}), "one entry for each axis");
+  CHECK_REFUSED(with(short_key, "key_axes", Shape{2, 3, 3}), "named twice");
+  CHECK_REFUSED(with(short_key, "key_axes", Shape{2, 3, 4}), "out of range");
+  CHECK_REFUSED(with(valid, "key_block", Shape{1, 1, 1, 0}), "without key_scale");
+  CHECK_REFUSED(with_role(valid, "key_scale", {kF32, {2, 1, 4, 1}}), "does not broadcast");
+  CHECK_REFUSED(with_role(valid, "key_index", {kS32, {1}}), "int32 scalar");
+  CHECK_REFUSED(with_role(valid, "bias", {kBool, {1, 1, 5}}), "a bias must be");
+  CHECK_REFUSED(with_role(valid, "mask", {kF32, {1, 1, 5}}), "a mask must be");
+  CHECK_REFUSED(with_role(valid, "mask", {kBool, {1, 1, 4}}), "does not broadcast");
+  const Array result = valid.results[0];
+  CHECK_ACCEPTED(with_arrays(valid, valid.operands, {result, {kF32, {2, 3}}}));
+  CHECK_REFUSED(with_arrays(valid, valid.operands, {result, {kBF16, {2, 3}}}), "must be f32");
+  CHECK_REFUSED(with_arrays(valid, valid.operands, {result, result}), "must have shape [2, 3]");
+  CHECK_REFUSED(with_arrays(valid, valid.operands, {}), "expected 1 or 2 results");
+}
+
+TEST(attentions_programs) {
+  const Request valid = with_role(with_role(attention(), "mask", {kS32, {1, 1, 5}}), "mask", {kBool, {1, 3, 1}});
+  CHECK_ACCEPTED(with(valid, "scores", "mul c1; tanh; mul c0; where m1 c1;"));
+  CHECK_ACCEPTED(with(valid, "scores", repeated("tanh;", kMaxScoreSteps)));
+  CHECK_REFUSED(with(valid, "scores", repeated("tanh;", kMaxScoreSteps + 1)), "more than 16");
+  CHECK_REFUSED(with(valid, "scores", "tanh; mul c1"), "must be positive");
+  CHECK_REFUSED(with(valid, "scores", "exp"), "unknown op 'exp'");
+  CHECK_REFUSED(with(valid, "scores", "add b0"), "cannot read 'b0'");
+  CHECK_REFUSED(with(valid, "scores", "where m0 c0"), "must be a truth");
+  CHECK_REFUSED(with(valid, "scores", "where m1"), "too few inputs");
+  CHECK_REFUSED(with(valid, "scores", "tanh c0"), "too many inputs");
+  CHECK_ACCEPTED(with(valid, "conditions", repeated("not m1;", kMaxConditionSteps)));
+  CHECK_REFUSED(with(valid, "conditions", repeated("not m1;", kMaxConditionSteps + 1)), "more than");
+  CHECK_REFUSED(with(valid, "conditions", "le m0 m1"), "must be an integer");
+  CHECK_REFUSED(with(valid, "conditions", "abs v0"), "cannot read 'v0'");
+  CHECK_REFUSED(with(valid, "conditions", "mul m0 m0"), "unknown op 'mul'");
+}
+
+TEST(writes) {
+  CHECK_REFUSED(without(write(), "axes"), "'axes' is missing");
+  CHECK_REFUSED(with(write(), "axes", Shape{3}), "out of range");
+  CHECK_REFUSED(with(write(), "axes", Shape{2}), "do not fit axis 1");
+  CHECK_REFUSED(with(write(), "axes", Shape{1, 2}), "one of size 2");
+  CHECK_REFUSED(with_operand(write(), 0, {kBF16, {2, 8, 4}}), "the result must have shape");
+  CHECK_REFUSED(with_operand(write(), 1, {kF16, {3, 2, 1, 4}}), "must be bf16, as the array is");
+  CHECK_REFUSED(with_operand(write(), 1, {kBF16, {2, 1, 4}}), "one axis more");
+  CHECK_REFUSED(with_operand(write(), 1, {kBF16, {3, 2, 10, 4}}), "do not fit axis 1");
+  CHECK_REFUSED(with_operand(write(), 2, {kF32, {3, 2, 1, 1, 1}}), "must be int32");
+  CHECK_REFUSED(with_operand(write(), 2, {kS32, {3, 2, 9, 1, 1}}), "cannot vary along axis 1");
 }
 
 TEST(the_limit_on_rank) {
