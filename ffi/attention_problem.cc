@@ -71,7 +71,8 @@ class Input {
     for (int i = 0; i < data_.rank(); ++i) {
       const int64_t axis = (*axes)[i];
       require(axis >= 0 && axis < rank, "axis ", axis, " in ", names_.axes, " is out of range");
-      require(std::exchange(stored_[axis], i) < 0, "axis ", axis, " is named twice in ", names_.axes);
+      require(std::exchange(stored_[axis], i) < 0, "axis ", axis, " is named twice in ",
+              names_.axes);
     }
   }
 

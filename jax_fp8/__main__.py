@@ -46,6 +46,13 @@ def _round_trip() -> bool:
     return np.array_equal(fp8.quantize(x, scale=0.25).dequantize(), x)
 
 
+def _attention(rows: int) -> bool:
+    query, cache = _integers(F32, rows, 2, 40) / 4, fp8.quantize_cache(_integers(F32, 300, 1, 40))
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(query, *[cache.dequantize()] * 2)
+        return np.allclose(fp8.dot_product_attention(query, cache, cache), expected, atol=1e-4)
+
+
 _CHECKS: tuple[Callable[[], bool], ...] = (
     functools.partial(_product, 1, BF16, 0),
     functools.partial(_product, 1, BF16, 1),
@@ -55,6 +62,8 @@ _CHECKS: tuple[Callable[[], bool], ...] = (
     functools.partial(_product, 100, E4M3FN, 0),
     _reductions,
     _round_trip,
+    functools.partial(_attention, 1),
+    functools.partial(_attention, 30),
 )
 
 

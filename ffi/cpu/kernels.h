@@ -163,7 +163,7 @@ struct Survey {
 struct WeighArgs {
   float* scores;  // kStripStride apart, with room for whole groups.
   int64_t rows, count;
-  const float* const* ceilings;           // One for each row, or null if no key is hidden.
+  const float* const* ceilings;            // One for each row, or null if no key is hidden.
   const float *key_scales, *value_scales;  // Either may be null.
   RunningSoftmax* softmax;
   float* decays;  // The factor by which each row's earlier weights decay.

@@ -24,7 +24,8 @@ class Trial {
 
   std::string_view target;
   std::vector<Array> operands = {}, results = {};
-  std::map<std::string, std::variant<int64_t, std::string, Shape, std::vector<float>>> attributes = {};
+  std::map<std::string, std::variant<int64_t, std::string, Shape, std::vector<float>>> attributes =
+      {};
   float tolerance = 0;  // Relative.
 
   // The call and its first wrong element, in words, or empty if the results agree.

@@ -163,7 +163,9 @@ def _attend(
         conditions.append(program.mask(is_row))
     program.steps += [ScoreStep("where", name, _MASKED) for name in conditions]
 
-    op = Attention(program.finish(), dtype, gives_logsumexp=gives_logsumexp)
+    is_default = jax.default_matmul_precision.value in (None, "default", "bfloat16")
+    precision = lax.Precision.DEFAULT if is_default else lax.Precision.HIGHEST
+    op = Attention(program.finish(), dtype, precision, gives_logsumexp)
     args = AttentionArgs(query, key, value, tuple(program.biases), tuple(program.masks))
     mixed, *logsumexp = op.bind(args)
     if is_row is not None:

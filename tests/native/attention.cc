@@ -14,7 +14,9 @@ double side_at(const Array& side, const Shape& at) {
   return side.dtype == kS32 ? static_cast<int32_t>(side.code(index)) : side.get(index);
 }
 
-Shape own_dims(const Stored& x) { return {x.data.dims.begin() + x.index.present(), x.data.dims.end()}; }
+Shape own_dims(const Stored& x) {
+  return {x.data.dims.begin() + x.index.present(), x.data.dims.end()};
+}
 
 int64_t size_along(const Stored& x, int64_t axis) {
   const auto found = std::ranges::find(x.axes, axis);
@@ -71,7 +73,8 @@ class ScoreOracle {
     const auto read = [&](std::pair<char, int> name) -> double {
       const auto [kind, n] = name;
       if (kind == 'c') return attend_.constants[n];
-      return kind == 'v' ? values_[n] : side_at((kind == 'm' ? attend_.masks : attend_.biases)[n], at);
+      return kind == 'v' ? values_[n]
+                         : side_at((kind == 'm' ? attend_.masks : attend_.biases)[n], at);
     };
     for (const auto& [op, inputs] : conditions_) {
       const int64_t a = read(inputs.front()), b = read(inputs.back());
@@ -225,7 +228,8 @@ Launches check(const Attend& attend, const Level& level) {
         magnitude += scores[s] / sum * std::abs(values[s * value_depth + e]);
       }
       const double rounding = attend.result == kF32 ? 0 : attend.result == kF16 ? 0x1p-11 : 0x1p-8;
-      expect(result.get(row * value_depth + e), mixed, (error + rounding) * magnitude, "an element");
+      expect(result.get(row * value_depth + e), mixed, (error + rounding) * magnitude,
+             "an element");
     }
     if (!attend.gives_logsumexp) continue;
     const double expected = top == -INFINITY ? top : top + std::log(sum);

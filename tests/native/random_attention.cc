@@ -51,7 +51,8 @@ std::string choose_conditions(Choices& choices, Attend& attend, const Shape& sco
   const Array truths = allocate(kBool, choose_broadcast(choices, scores));
   for (int64_t i = 0; i < truths.size(); ++i) truths.set_code(i, random_bits() % 4 != 0);
   attend.masks.push_back(truths);
-  attend.conditions = choices.one_of({"sub m0 m1; abs v0", "add m0 m1; sub v0 m1", "abs m0; abs m0"});
+  attend.conditions =
+      choices.one_of({"sub m0 m1; abs v0", "add m0 m1; sub v0 m1", "abs m0; abs m0"});
   attend.conditions += choices.one_of({"; le v1 m1", "; lt m1 v1", "; eq v1 m1", "; ne v1 m1"});
   attend.conditions += choices.one_of({"; and v2 m2", "; or v2 m2", "; not v2"});
   return choices.one_of({"v2", "v3", "m2"});
@@ -93,7 +94,8 @@ Overwrite choose_write(Choices& choices) {
   axes.resize(choices.below(axes.size() + 1));
   Shape window = dims, grid = choose_broadcast(choices, dims);
   for (const int64_t axis : axes) {
-    window[axis] = choices.below(4) ? std::min<int64_t>(dims[axis], 1) : choices.below(dims[axis] + 1);
+    window[axis] =
+        choices.below(4) ? std::min<int64_t>(dims[axis], 1) : choices.below(dims[axis] + 1);
     grid[axis] = 1;
   }
   const int64_t count = choices.one_of({1, 2, 3, 0});
@@ -104,8 +106,8 @@ Overwrite choose_write(Choices& choices) {
   for (int64_t i = 0; i < starts.size(); ++i)
     starts.set_code(i, any_of({0, 0, 0, 1, 1, 2, 4, -1, INT32_MAX, INT32_MIN}));
   const DType dtype = choices.one_of({kE4M3FN, kBF16, kF32});
-  return {random_array(dtype, dims, Values::kAnyCode), random_array(dtype, window, Values::kAnyCode),
-          starts, axes, choices.flag()};
+  return {random_array(dtype, dims, Values::kAnyCode),
+          random_array(dtype, window, Values::kAnyCode), starts, axes, choices.flag()};
 }
 
 }  // namespace jax_fp8::test

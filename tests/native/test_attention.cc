@@ -15,7 +15,8 @@ constexpr Launches kBlocked = just(Kernel::kAttentionBlocked);
 
 LEVEL_TEST(every_count_of_rows) {
   for (int64_t rows = 1; rows <= 25; ++rows) {
-    const Attend attend = random_attention({1, rows, 1, 30 + rows, 33, 70 - rows}, kE4M3FN, rows % 5);
+    const Attend attend =
+        random_attention({1, rows, 1, 30 + rows, 33, 70 - rows}, kE4M3FN, rows % 5);
     CHECK(check(attend, level) == (rows <= 8 ? kStreamed : kBlocked));
   }
 }
@@ -48,7 +49,8 @@ LEVEL_TEST(every_format_and_kind_of_scale) {
 // The windows begin and end inside blocks, and leave some rows without a key.
 LEVEL_TEST(windows_across_blocks_and_parts) {
   for (const float fill : {-1e30f, -2.f, -kInfinity}) {
-    for (const auto& [rows, first, last] : {std::tuple{1, 270, 1100}, {7, -9, -3}, {26, 250, 290}}) {
+    for (const auto& [rows, first, last] :
+         {std::tuple{1, 270, 1100}, {7, -9, -3}, {26, 250, 290}}) {
       Attend attend = random_attention({1, rows, 2, rows == 1 ? 1300 : 530, 3});
       add_window(attend, first, last, fill);
       check(attend, level);

@@ -118,7 +118,8 @@ TEST(attentions_arrays) {
 }
 
 TEST(attentions_programs) {
-  const Request valid = with_role(with_role(attention(), "mask", {kS32, {1, 1, 5}}), "mask", {kBool, {1, 3, 1}});
+  const Request valid =
+      with_role(with_role(attention(), "mask", {kS32, {1, 1, 5}}), "mask", {kBool, {1, 3, 1}});
   CHECK_ACCEPTED(with(valid, "scores", "mul c1; tanh; mul c0; where m1 c1;"));
   CHECK_ACCEPTED(with(valid, "scores", repeated("tanh;", kMaxScoreSteps)));
   CHECK_REFUSED(with(valid, "scores", repeated("tanh;", kMaxScoreSteps + 1)), "more than 16");
@@ -129,7 +130,8 @@ TEST(attentions_programs) {
   CHECK_REFUSED(with(valid, "scores", "where m1"), "too few inputs");
   CHECK_REFUSED(with(valid, "scores", "tanh c0"), "too many inputs");
   CHECK_ACCEPTED(with(valid, "conditions", repeated("not m1;", kMaxConditionSteps)));
-  CHECK_REFUSED(with(valid, "conditions", repeated("not m1;", kMaxConditionSteps + 1)), "more than");
+  CHECK_REFUSED(with(valid, "conditions", repeated("not m1;", kMaxConditionSteps + 1)),
+                "more than");
   CHECK_REFUSED(with(valid, "conditions", "le m0 m1"), "must be an integer");
   CHECK_REFUSED(with(valid, "conditions", "abs v0"), "cannot read 'v0'");
   CHECK_REFUSED(with(valid, "conditions", "mul m0 m0"), "unknown op 'mul'");
