@@ -66,8 +66,8 @@ class Reader {
       require(factor > 0 && factor < kInfinity, "step '", step_, "' multiplies by ", factor,
               "; after any other step the factor must be positive and finite");
       program.steps.push_back({ScoreOp::kMul, 0, factor});
-    } else if (name == "tanh") {
-      program.steps.push_back({ScoreOp::kTanh});
+    } else if (name == "tanh" || name == "round_f16") {
+      program.steps.push_back({name == "tanh" ? ScoreOp::kTanh : ScoreOp::kRoundF16});
     } else if (name == "add") {
       program.steps.push_back({ScoreOp::kAdd, number(take_token(rest_), 'b', biases_)});
     } else {

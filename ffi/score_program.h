@@ -19,11 +19,12 @@ struct ConditionStep {
 };
 
 enum class ScoreOp : uint8_t {
-  kMul,      // score * constant
-  kTanh,     // tanh(score)
-  kAdd,      // score + biases[input]
-  kWhere,    // values[input] ? score : constant
-  kPenalty,  // values[input] ? score : score + constant
+  kMul,       // score * constant
+  kTanh,      // tanh(score)
+  kRoundF16,  // score, cast to f16 and back
+  kAdd,       // score + biases[input]
+  kWhere,     // values[input] ? score : constant
+  kPenalty,   // values[input] ? score : score + constant
 };
 
 struct ScoreStep {

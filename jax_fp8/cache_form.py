@@ -35,7 +35,10 @@ class CacheForm(NamedTuple):
         return x.data.dtype == self.dtype and not x.scale_varies_along([self.axis])
 
     def holding(self, x: Operand) -> Operand:
-        x = x.taken().stored_as(range(x.ndim))
+        if x.index is not None:
+            # XLA's CPU backend widens a whole FP8 stack to take one entry.
+            x = x.with_codes_as(np.uint8).taken().with_codes_as(self.dtype)
+        x = x.stored_as(range(x.ndim))
         scales = x.scales_or_ones().refine(self.block(x.ndim))
         return x.with_scales(scales.map(lambda values: values.astype(F32)))
 

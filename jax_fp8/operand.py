@@ -104,6 +104,10 @@ class Operand:
         )
         return self.replace(data=data, index=None)
 
+    def with_codes_as(self, dtype: Any) -> "Operand":
+        """The same bytes as another dtype, for steps that XLA takes badly on FP8."""
+        return self.replace(data=lax.bitcast_convert_type(self.data, dtype))
+
     def stored_as(self, order: Sequence[int]) -> "Operand":
         """Copies the data into another order, unless it lies so already."""
         if tuple(order) == self.order:

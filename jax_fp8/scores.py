@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_fp8 import ffi
 from jax_fp8.formats import F32
@@ -67,6 +67,8 @@ class ScoreProgram:
                 scores = scores * number
             elif op == "tanh":
                 scores = jnp.tanh(scores)
+            elif op == "round_f16":
+                scores = lax.reduce_precision(scores, 5, 10)
             elif op == "add":
                 scores = scores + side
             elif op == "where":

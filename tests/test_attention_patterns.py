@@ -11,7 +11,7 @@ from jax.nn import softmax
 
 import jax_fp8 as fp8
 from tests.optional import import_or_skip
-from tests.support import BF16, calls, dequantized, large_ops, launches, normal, random_fp8
+from tests.support import BF16, F16, calls, dequantized, large_ops, launches, normal, random_fp8
 
 B, T, S, K, G, D = 2, 96, 320, 2, 3, 4
 SCORES = B * K * G * T * S
@@ -80,6 +80,7 @@ WEIGHINGS = {
     "rows with no key": lambda x, t, s: softmax(jnp.where(s < t - 210, x, -1e9)),
     "rows of NaN": lambda x, t, s: softmax(jnp.where(s < t - 210, x, -jnp.inf)),
     "rows that are only penalized": lambda x, t, s: softmax(x + jnp.where(s < t - 210, 0, LOWEST)),
+    "shifted twice": lambda x, t, s: softmax(x - x.max(-1, keepdims=True)),
     "by hand": lambda x, t, s: (
         (e := jnp.exp(x - x.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)
     ),
@@ -119,6 +120,9 @@ NOT_ATTENTION = {
     "masked differently afterwards": lambda x, t, s: jnp.where(
         s < t, softmax(jnp.where(s <= t, x, -jnp.inf)), 0
     ),
+    "emptied by another mask": lambda x, t, s: softmax(
+        x + jnp.where(s < 5, 0, -jnp.inf), where=s > t
+    ),
     "negated after the mask": lambda x, t, s: softmax(-2 * jnp.where(s <= t, x, 1e9)),
     "a scale for each key": lambda x, t, s: softmax(x * (s % 3)),
     "a bias from the scores": lambda x, t, s: softmax(x + jnp.sin(x)),
@@ -145,6 +149,11 @@ def with_matmul(q, k, v, start):
     return softmax(q @ k.swapaxes(-1, -2)) @ v
 
 
+def tiled(q, k, v, start):
+    k, v = (jnp.tile(x, (1, 1, G, 1)) for x in (k, v))
+    return jnp.einsum("bnts,bsnd->btnd", softmax(jnp.einsum("btnd,bsnd->bnts", q, k)), v)
+
+
 def keys_first(q, k, v, start):
     scores = jnp.einsum("sd,tnd->snt", k[0, :, 0], q[0])
     return lax.dot_general(v[0, :, 0], softmax(scores, 0), (((0,), (0,)), ((), ())))
@@ -157,7 +166,9 @@ def rows_and_heads_merged(q, k, v, start):
     return jnp.einsum("bkrs,bskd->bkrd", weights.reshape(B, K, G * T, S), v)
 
 
-@pytest.mark.parametrize("function", [grouped, with_matmul, keys_first, rows_and_heads_merged])
+@pytest.mark.parametrize(
+    "function", [grouped, with_matmul, tiled, keys_first, rows_and_heads_merged]
+)
 def test_heads_repeated_or_reshaped(function):
     args = operands(value_depth=7)
     check(function, *args)
@@ -192,6 +203,24 @@ def test_bf16():
     exact = function(args[0].astype(np.float32), k.dequantize(), v.dequantize())
     np.testing.assert_allclose(np.asarray(actual, np.float32), exact, rtol=2**-8, atol=1e-5)
     assert calls(fp8.rewrite(function), *args, target="attention") == 1
+
+
+def test_an_added_mask_in_f16_swallows_the_scores_of_a_row_with_no_key():
+    q, k, v, _ = operands(rows=2)
+    function = handwritten(lambda x, t, s: softmax(x / 8 + jnp.where(s < 0, 0, np.float16(-65504))))
+    check(function, q.astype(F16), k.astype(F16), v.astype(F16), 0, tolerance=2**-10)
+
+
+def test_constrained_scores(mesh):
+    def weigh(x, t, s):
+        return softmax(x if mesh.explicit_axes else lax.with_sharding_constraint(x, jax.P("x")))
+
+    q, k, v, start = operands()
+    args = *jax.device_put((q, k, v), jax.P("x")), start
+    function = handwritten(weigh)
+    assert calls(fp8.rewrite(function), *args, target="attention") == 1
+    expected = jax.jit(function)(*dequantized(args))
+    np.testing.assert_allclose(jax.jit(fp8.rewrite(function))(*args), expected, atol=2e-5)
 
 
 def test_flax():

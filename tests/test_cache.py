@@ -12,7 +12,18 @@ from jax import lax
 
 import jax_fp8 as fp8
 from tests.optional import import_or_skip
-from tests.support import BF16, E4M3FN, F32, FP8, bits, f64, launches, normal, random_fp8
+from tests.support import (
+    BF16,
+    E4M3FN,
+    F32,
+    FP8,
+    bits,
+    calls,
+    f64,
+    launches,
+    normal,
+    random_fp8,
+)
 
 L, B, S, H, D = 3, 2, 24, 2, 16
 SHAPE = B, S, H, D
@@ -142,6 +153,16 @@ def test_the_lowering_without_a_kernel_writes_the_same(name, monkeypatch):
     assert not seen["write"]
 
 
+@pytest.mark.parametrize("dtype", [E4M3FN, BF16], ids=str)
+def test_applying_a_function_is_no_write(dtype):
+    def function(x, weight):
+        return x.at[1].apply(jnp.negative), jnp.ones(4) @ weight
+
+    x = normal(0, (3, 4), dtype)
+    result, _ = run(function, x, random_fp8(2, (4, 4)))
+    np.testing.assert_array_equal(f64(result), f64(x) * [[1], [-1], [1]])
+
+
 def test_bf16_is_left_alone_without_fp8_dots():
     def function(cache, codes):
         return write(cache, cache[:, :1], 3), codes + 1
@@ -234,6 +255,17 @@ def layers_scanned(cache, x, position):
     return lax.scan(layer, x, cache)
 
 
+def layers_rematerialized(cache, x, position):
+    @jax.checkpoint
+    def layer(x, own):
+        own = [write(c, x, position) for c in own]
+        if jax.sharding.get_abstract_mesh().auto_axes:
+            own = lax.with_sharding_constraint(own, jax.P("x", None, "y"))
+        return attend(x, *own, position), own
+
+    return lax.scan(layer, x, cache)
+
+
 def layers_unrolled(cache, x, position):
     for i in range(L):
         cache = [c.at[i, :, position].set(x[:, 0]) for c in cache]
@@ -249,7 +281,13 @@ def keys_beside_values(cache, x, position):
     return x, [both]
 
 
-STACKS = [layers_carried, layers_scanned, layers_unrolled, keys_beside_values]
+STACKS = [
+    layers_carried,
+    layers_scanned,
+    layers_rematerialized,
+    layers_unrolled,
+    keys_beside_values,
+]
 
 
 def stacks_for(step):
@@ -301,6 +339,17 @@ def test_a_bare_fp8_stack_that_is_scanned():
     for a, b in zip(run(function, *args), jax.jit(function)(*args), strict=True):
         np.testing.assert_allclose(f64(a), f64(b), atol=1e-5)
     assert_in_place(function, *args, size=SIZE)
+    assert calls(fp8.rewrite(function), *args, target="attention") == 1
+
+
+def test_layers_that_a_scan_stacks_anew_are_never_widened():
+    def function(cache, new):
+        return lax.scan(lambda _, own: (None, jnp.concatenate([own, new], 1)), None, cache)[1]
+
+    new = normal(1, (B, 1, H, D))
+    cache = assert_writes(function, (40, *SHAPE), new)
+    program = jax.jit(fp8.rewrite(function)).lower(cache, new).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 1.5 * cache.size
 
 
 def test_without_jit_the_argument_is_unchanged():
@@ -358,7 +407,7 @@ def test_sharded_writes(mesh, spec, name):
     assert all(str(S) not in shape.split(",") for shape in gathered)
 
 
-@pytest.mark.parametrize("step", [layers_carried, layers_scanned])
+@pytest.mark.parametrize("step", [layers_carried, layers_scanned, layers_rematerialized])
 @pytest.mark.parametrize("manual", [False, True], ids=["jit", "shard_map"])
 def test_a_sharded_step(mesh, step, manual):
     rows, stacks = jax.P("x", None, "y"), jax.P(None, "x", None, "y")
@@ -371,6 +420,7 @@ def test_a_sharded_step(mesh, step, manual):
         jax.jit(fp8.rewrite(step, strict=True), donate_argnums=0).lower(cache, x, 9).compile()
     )
     assert "all-gather" not in compiled.as_text()
+    assert not re.search(r"f8e4m3fn\[[\d,]*24,[\d,]+\]\S* (copy|fusion)", compiled.as_text())
     shardings = [leaf.sharding for leaf in jax.tree.leaves(cache)]
     y, new = compiled(cache, x, 9)
     for a, b in zip(*map(jax.tree.leaves, ((y, new), expected)), strict=True):
@@ -386,6 +436,11 @@ WIDENINGS = {
     "one layer": lambda c, x: jnp.sin(c[1]),
     "a loop's accumulator": lambda c, x: lax.fori_loop(0, 3, lambda i, c: c + x, c),
     "one branch": lambda c, x: lax.cond(x.sum() > 0, lambda: c + x, lambda: c),
+    "a function applied": lambda c, x: c.at[:, 1].apply(jnp.negative),
+    "a choice with a wide array": lambda c, x: jnp.where(ROWS[:, None, None, None] == 0, c, x),
+    "padding with ones": lambda c, x: jnp.pad(
+        c, ((0, 1), (0, 0), (0, 0), (0, 0)), constant_values=0.3
+    ),
     "merged vectors": lambda c, x: c.reshape(B, S, H * D),
 }
 

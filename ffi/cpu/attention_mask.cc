@@ -122,6 +122,8 @@ float AttentionMask::bound_ceilings(Range strip) {
       ceiling *= step.constant;
     } else if (step.op == ScoreOp::kTanh) {
       ceiling = 1;
+    } else if (step.op == ScoreOp::kRoundF16) {
+      ceiling = ceiling <= kHiddenScore ? ceiling * (1 - 0x1p-11f) : kInfinity;
     } else if (step.op == ScoreOp::kAdd) {
       ceiling = kInfinity;
     } else if (const Bounds truth = values[step.input]; !truth.low) {

@@ -76,10 +76,13 @@ def replace_attention(settings: Settings, graph: Graph, provenances: Provenances
 def _pays(settings: Settings, pattern: Pattern, provenances: Provenances) -> bool:
     # This is asked of the whole function once, and so before any of it is replaced.
     has_fp8_dots = settings.has_fp8_dots()
-    origins = [provenances[x.var] for x in (pattern.query, pattern.key, pattern.value)]
-    if any(each.lost_at for each in origins) or not all(map(_honours_precision, pattern.dots)):
+    # The dots' own rule says why keys that come from FP8 have been widened.
+    origins = [provenances[x.var] for x in (pattern.key, pattern.value)]
+    is_lost = any(each.lost_at and not each.from_fp8 for each in origins)
+    if is_lost or not all(map(_honours_precision, pattern.dots)):
         return False
-    return has_fp8_dots and not any(_is_autocast(settings, dot) for dot in pattern.dots)
+    pays = has_fp8_dots or any(each.from_fp8 for each in origins)
+    return pays and not any(_is_autocast(settings, dot) for dot in pattern.dots)
 
 
 def _honours_precision(dot: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax_fp8 import compat
 from jax_fp8.blocks import inserted, permuted
-from jax_fp8.formats import FLOATS, is_one_of, is_wide
+from jax_fp8.formats import F16, FLOATS, is_one_of, is_wide
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, View, flattened, new_view, origin, unsplit
 from jax_fp8.rewriter.graph import Graph, Node
@@ -148,20 +148,30 @@ class _Reader:
         if exp is None or summed is None:
             return None, False
         summed, sum_mask = self._unmasked(summed)
-        difference, shifted = self._made_by(powers.input(exp, 0), "sub")
-        if difference is None or origin(self.sides.makers, summed).key() != powers.key():
-            return None, False
-        greatest = self._reduced(self._floored(shifted.input(difference, 1)), "reduce_max")
-        scores = self._scores(shifted.input(difference, 0))
-        same = None if greatest is None else self._scores(greatest)
-        if scores is None or same is None or scores.key() != same.key():
+        scores = self._shifted(powers.input(exp, 0))
+        if scores is None or origin(self.sides.makers, summed).key() != powers.key():
             return None, False
         if final_mask is None and sum_mask is None:
             return scores, False
         # The masks only zero weights that are zero already, and those of a row with no key.
+        if any(edit.side is not None and "scale" not in edit.op for edit in scores.edits[:-1]):
+            # Such a row could not be told from one that another mask has emptied, which is NaN.
+            return None, False
         last = key_of(scores.edits[-1:])
         masks = [(Edit("where", mask, -math.inf),) for mask in (final_mask, sum_mask or final_mask)]
         return (scores if all(key_of(each) == last for each in masks) else None), True
+
+    def _shifted(self, seen: Seen) -> Scores | None:
+        """The x of x - max(x). Some code subtracts that before a softmax that does so again."""
+        difference, shifted = self._made_by(seen, "sub")
+        if difference is None:
+            return None
+        greatest = self._reduced(self._floored(shifted.input(difference, 1)), "reduce_max")
+        if greatest is None:
+            return None
+        inputs = shifted.input(difference, 0), greatest
+        scores, same = (self._shifted(each) or self._scores(each) for each in inputs)
+        return scores if scores and same and scores.key() == same.key() else None
 
     def _unmasked(self, seen: Seen) -> tuple[Seen, Any]:
         """What `where(mask, x, 0)` keeps, and the mask."""
@@ -216,7 +226,9 @@ class _Reader:
                 side = seen.input(node, 1 - i)
                 if node.name in ("mul", "div"):
                     return self._scaled(scores, side, divides=node.name == "div")
-                return scores.then(*self._added(side, subtracts=node.name == "sub"))
+                added = self._added(side, subtracts=node.name == "sub")
+                # In f16 an added mask swallows the scores, which decides a row that sees no key.
+                return scores.then(*added, *[Edit("round_f16")] * (seen.var.dtype == F16))
         return None
 
     def _selections(self, node: Node, seen: Seen) -> list[tuple[Seen, Edit]]:

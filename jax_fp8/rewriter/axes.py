@@ -12,7 +12,7 @@ from jax_fp8.movement import RESHAPES
 from jax_fp8.rewriter.graph import Node, Var
 
 Makers = Mapping[Var, Node]
-_IDLE = ("copy", "name", "stop_gradient", "pvary")
+_IDLE = ("copy", "name", "stop_gradient", "pvary", "sharding_constraint")
 
 
 @dataclass(eq=False)
@@ -111,6 +111,10 @@ def _view_before(node: Node, view: View, through_casts: bool) -> View | None:
     if node.name == "broadcast_in_dim":
         sizes = zip(node.inputs[0].shape, node.params["broadcast_dimensions"], strict=True)
         return tuple(() if size == 1 else view[axis] for size, axis in sizes)
+    if node.name == "tile":
+        pairs = zip(node.params["reps"], node.inputs[0].shape, strict=True)
+        repeated = _regrouped(view, tuple(size for pair in pairs for size in pair))
+        return None if repeated is None else repeated[1::2]
     if node.name == "squeeze" or (node.name in RESHAPES and node.params["dimensions"] is None):
         return _regrouped(view, node.inputs[0].shape)
     return None

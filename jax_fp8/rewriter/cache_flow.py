@@ -8,20 +8,23 @@ from jax_fp8.cache_form import CacheForm
 from jax_fp8.formats import is_wide
 from jax_fp8.movement import MOVEMENTS, data_count, move_lineage
 from jax_fp8.rewriter.graph import Node, Var
-from jax_fp8.rewriter.windows import WRITES, window_shape
+from jax_fp8.rewriter.windows import is_write, window_shape
 
 
-def form_after(node: Node, forms: Sequence[CacheForm | None], output: Var) -> CacheForm | None:
-    """`forms` has those of the node's inputs, of which some are caches."""
+def form_after(
+    node: Node, forms: Sequence[CacheForm | None], zeros: Sequence[bool], output: Var
+) -> CacheForm | None:
+    """For each of the node's inputs, `forms` has its form as a cache, and `zeros` if it is zero."""
     if not is_wide(output.dtype):
         return None
-    if node.name in WRITES or node.name == "pad":
+    if is_write(node) or (node.name == "pad" and zeros[1]):
         form = forms[0]
-        written = window_shape(node) if node.name in WRITES else output.shape
+        written = output.shape if node.name == "pad" else window_shape(node)
         is_whole = form is not None and written[form.axis] == node.inputs[0].shape[form.axis]
         return form if is_whole else None
     if node.name == "select_n":
-        return next(filter(None, forms[1:]), None)
+        kept = {form for form, is_zero in zip(forms[1:], zeros[1:], strict=True) if not is_zero}
+        return kept.pop() if len(kept) == 1 else None
     if node.name not in MOVEMENTS:
         return None
     data = zip(node.inputs[: data_count(node.eqn)], forms, strict=False)

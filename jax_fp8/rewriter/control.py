@@ -39,6 +39,10 @@ def _initial_carry(step: Step, body: Body) -> list[Array | Operand]:
     return [held_as(value, form) for value, form in zip(values, step.caches, strict=False)]
 
 
+def _as_bytes(x: Array | Operand) -> Array | Operand:
+    return x.with_codes_as(jnp.uint8) if isinstance(x, Operand) else x
+
+
 def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType({})) -> list[Any]:
     """The results in `written` are those inputs after writes, and are carried to be so in place."""
     (body,), length = step.node.bodies, step.params["length"]
@@ -60,7 +64,9 @@ def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType
         slices |= {written[i]: Entry(stack, index) for i, stack in changing.items()}
         outputs = dict(enumerate(enter(body, [*fixed, *carry, *(slices[i] for i in body.sliced)])))
         carry = [outputs.pop(i) for i in range(len(carry))]
-        return (carry, {i: outputs.pop(i).stack for i in changing}), outputs
+        changing = {i: outputs.pop(i).stack for i in changing}
+        # On each step XLA's CPU backend widens a whole stack of FP8 results, but not of bytes.
+        return (carry, changing), {i: _as_bytes(x) for i, x in outputs.items()}
 
     def whole_stack(result: int) -> Operand:
         held = held_as(step.inputs[written[result]], step.caches[result])
@@ -75,7 +81,10 @@ def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType
         reverse=step.params["reverse"],
         unroll=step.params["unroll"] or True,
     )
-    results = {i: x.with_new_axis(0) if isinstance(x, Operand) else x for i, x in stacked.items()}
+    results = dict(stacked)
+    for i, x in stacked.items():
+        if form := step.caches[i]:
+            results[i] = x.with_codes_as(form.dtype).with_new_axis(0)
     results |= {i: x if step.caches[i] else x.data for i, x in changed.items()}
     return [*carry, *(results[i] for i in sorted(results))]
 

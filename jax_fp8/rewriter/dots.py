@@ -15,11 +15,10 @@ from jax_fp8.precision import obstacle
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
 from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot, DotArgs
 from jax_fp8.rewriter import casting, reporting, sources
-from jax_fp8.rewriter.equations import SCALED_DOTS
+from jax_fp8.rewriter.equations import SCALED_DOTS, WRITES
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value
-from jax_fp8.rewriter.windows import WRITES
 
 # XLA widens a whole bf16 weight for a product with this few rows; the stream kernels do not.
 _FEW_ROWS = 4

@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from jax_fp8 import compat
 from jax_fp8.blocks import Shape
-from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES, inner_equations
+from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES, WRITES, inner_equations
 
 _PLAIN_CALLS = ("closed_call", "eval_jaxpr")
 _CALLS = frozenset(
@@ -54,6 +54,8 @@ class Node:
     outputs: list[Var]
     name_stack: Any
     bodies: Sequence[Body] = ()
+    # The call that it was inlined from, and the one around that.
+    callers: tuple[Any, ...] = ()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -70,7 +72,9 @@ class Node:
 
     @property
     def source(self) -> str:
-        return source_info_util.summarize(self.eqn.source_info)
+        """An equation inside one of JAX's own jitted functions has the line that called that."""
+        lines = (source_info_util.summarize(eqn.source_info) for eqn in (self.eqn, *self.callers))
+        return next(filter(None, lines), "")
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -91,6 +95,12 @@ def _is_plain_jit(params: dict[str, Any]) -> bool:
     shardings = (*params["in_shardings"], *params["out_shardings"])
     has_shardings = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
     return not has_shardings and not has_layouts(params)
+
+
+def _is_forward_write(remat: Any) -> bool:
+    """Undifferentiated, a remat does nothing but hide a layer's write from the scan around it."""
+    has_write = any(eqn.primitive.name in WRITES for eqn in inner_equations(remat))
+    return has_write and not remat.params["differentiated"]
 
 
 def _forwarded(node: Node, output: int) -> Var | None:
@@ -139,7 +149,9 @@ class Graph:
         self.constants[var] = value
         return var
 
-    def _add(self, closed: Any, args: Sequence[Var], name_stack: Any) -> list[Var]:
+    def _add(
+        self, closed: Any, args: Sequence[Var], name_stack: Any, callers: tuple[Any, ...] = ()
+    ) -> list[Var]:
         jaxpr, consts = compat.open_jaxpr(closed)
         known = {v: self._constant(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
         known.update(zip(jaxpr.invars, args, strict=True))
@@ -153,21 +165,23 @@ class Graph:
             names = name_stack + own if name_stack else own
             if name not in _CALLS:
                 outputs = [Var(var.aval) for var in eqn.outvars]
-                self.nodes.append(Node(eqn, name, inputs, outputs, names))
+                self.nodes.append(Node(eqn, name, inputs, outputs, names, (), callers))
             else:
-                outputs = self._add_call(eqn, inputs, names)
+                outputs = self._add_call(eqn, inputs, names, callers)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def _add_call(self, eqn: Any, inputs: list[Var], names: Any) -> list[Var]:
+    def _add_call(
+        self, eqn: Any, inputs: list[Var], names: Any, callers: tuple[Any, ...]
+    ) -> list[Var]:
         if self._keeps_derivatives and compat.is_new_remat(eqn):
             eqn = compat.as_classic_remat(eqn)
         name = eqn.primitive.name
         if (callee := self._callee_to_inline(eqn, inputs)) is not None:
             inner = names.extend(eqn.params["name"]) if name == "jit" else names
-            return self._add(callee, inputs, inner)
+            return self._add(callee, inputs, inner, (eqn, *callers))
         outputs = [Var(var.aval) for var in eqn.outvars]
-        node = Node(eqn, name, inputs, outputs, names, self._bodies(eqn))
+        node = Node(eqn, name, inputs, outputs, names, self._bodies(eqn), callers)
         self.nodes.append(node)
         if not node.bodies:
             return outputs
@@ -178,6 +192,8 @@ class Graph:
         if name == "jit":
             stays = not _is_plain_jit(eqn.params) or self._shields_a_rule(eqn, inputs)
             return None if stays else eqn.params["jaxpr"]
+        if name == "remat2" and not self._keeps_derivatives and _is_forward_write(eqn):
+            return eqn.params["jaxpr"]
         if name in _PLAIN_CALLS:
             return eqn.params["call_jaxpr"]
         if name in CUSTOM_DERIVATIVES and not self._keeps_derivatives:

@@ -19,13 +19,12 @@ from jax_fp8.rewriter import (
     sources,
     writes,
 )
-from jax_fp8.rewriter.equations import has_dots, inner_equations, touches_fp8
+from jax_fp8.rewriter.equations import WRITES, has_dots, inner_equations, touches_fp8
 from jax_fp8.rewriter.graph import Body, Graph, Var
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.provenance import Provenances, find_provenances
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Entry, Obstacle, Step, Value
-from jax_fp8.rewriter.windows import WRITES
 
 # Gives the step's outputs, or None to pass it by. An Obstacle is a refusal to fold the step.
 Rule = Callable[[Settings, Step], Sequence[Array | Operand | Entry | Product] | Obstacle | None]

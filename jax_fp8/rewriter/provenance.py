@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jax_fp8.cache_form import CacheForm
@@ -28,6 +29,7 @@ _CONSUMERS = frozenset(
         "fp8_attention",
     )
 )
+_KEEP_ZEROS = frozenset(("convert_element_type", "broadcast_in_dim", "pvary"))
 _VIEWS = frozenset(("convert_element_type", "transpose", "slice", *RESHAPES))
 
 
@@ -48,6 +50,8 @@ class Provenance(NamedTuple):
     cache: CacheForm | None = None
     # It is only some of that cache's positions, which nobody minds widening.
     is_excerpt: bool = False
+    # It is a constant zero, at most cast or broadcast.
+    is_zero: bool = False
 
     @property
     def is_fp8_weight(self) -> bool:
@@ -78,7 +82,9 @@ def _of_input(var: Var) -> Provenance:
 
 def _follow(graph: Graph, inputs: Sequence[Provenance], found: Provenances) -> list[Provenance]:
     found.update(zip(graph.inputs, inputs, strict=True))
-    found.update((var, _of_input(var)) for var in graph.constants)
+    for var, value in graph.constants.items():
+        is_zero = not var.shape and not isinstance(value, jax.Array) and bool(value == 0)
+        found[var] = _of_input(var)._replace(is_zero=True) if is_zero else _of_input(var)
     for node in graph.nodes:
         given = [found[var] for var in node.inputs]
         if node.bodies:
@@ -116,11 +122,15 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
         lost_at = None
     is_activation = node.name == "gather" or from_product or (is_fed and not has_weight)
     is_input = node.name in _VIEWS and inputs[0].is_input
-    return Provenance(from_fp8, is_activation, lost_at, from_product, is_input, is_tangent)
+    is_zero = node.name in _KEEP_ZEROS and inputs[0].is_zero
+    return Provenance(
+        from_fp8, is_activation, lost_at, from_product, is_input, is_tangent, is_zero=is_zero
+    )
 
 
 def _of_cache(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance | None:
-    form = cache_flow.form_after(node, [each.cache for each in inputs], output)
+    forms, zeros = [each.cache for each in inputs], [each.is_zero for each in inputs]
+    form = cache_flow.form_after(node, forms, zeros, output)
     if form is None:
         return None
     is_excerpt = all(

@@ -125,9 +125,9 @@ def note_attention(
             settings.report.append(entry)
 
 
-def note_widened_cache(settings: Settings, cache: Value) -> None:
-    """The step that asks for the wide array has made its own source line the current one."""
-    source = source_info_util.summarize(source_info_util.current())
+def note_widened_cache(settings: Settings, cache: Value, user: Node | None) -> None:
+    """Without a `user`, a rule wants the array, and has made its step's line the current one."""
+    source = user.source if user else source_info_util.summarize(source_info_util.current())
     if settings.widenings is not None:
         settings.widenings.append(Widening(source, cache.shape, _CACHE_USES))
     if settings.strict:

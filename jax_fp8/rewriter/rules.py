@@ -7,10 +7,10 @@ from jax import Array, lax
 from jax_fp8.formats import is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter import attention, dots, reductions, reporting, sources, writes
+from jax_fp8.rewriter.equations import WRITES
 from jax_fp8.rewriter.interpreter import Rule, Rules
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Obstacle, Step
-from jax_fp8.rewriter.windows import WRITES
 
 
 def _dequantize(settings: Settings, step: Step) -> list[Operand] | None:
@@ -59,6 +59,7 @@ FUSING = Rules(
         **dict.fromkeys(dots.READABLE, dots.fuse),
         **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), reductions.reduction),
         **dict.fromkeys(WRITES, writes.on_array),
+        "sharding_constraint": writes.on_constraint,
         attention.NODE: attention.fuse,
         "fp8_reduce": reductions.our_reduction,
         "convert_element_type": reductions.quantization,

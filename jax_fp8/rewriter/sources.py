@@ -21,6 +21,7 @@ from jax_fp8.operand import Operand
 from jax_fp8.primitives.dot import DEFERRED_SUMS
 from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.rewriter import deferral, masking
+from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.values import Obstacle, Step, Value
 
 _LOOKUPS = ("gather", "slice", "dynamic_slice")
@@ -46,15 +47,16 @@ class _Blocked(Exception):
 
 
 def compute(step: Step) -> list[Array]:
+    inputs = [array_of(value, step.node) for value in step.inputs]
     with step.node.context():
-        return compat.bind_again(step.node.eqn, [array_of(value) for value in step.inputs])
+        return compat.bind_again(step.node.eqn, inputs)
 
 
-def array_of(value: Value) -> Array:
+def array_of(value: Value, user: Node | None = None) -> Array:
     if value.pending is not None:
         value.pending.emit()
     if value.array is None:
-        value.array = _make_array(value)
+        value.array = _make_array(value, user)
     return value.array
 
 
@@ -64,12 +66,12 @@ def jax_array_of(value: Value) -> Array:
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
-def _make_array(value: Value) -> Array:
+def _make_array(value: Value, user: Node | None) -> Array:
     step = value.step
     if step is None:
         assert value.operand is not None
         if value.on_widening is not None:
-            value.on_widening(value)
+            value.on_widening(value, user)
         return dequantize(value.operand)
     # Widen the rows that are looked up, and not the whole table.
     table = step.inputs[0]

@@ -61,7 +61,7 @@ class Value:
     # If a write to it may go straight into its stack.
     entry: Entry | None = None
     # For a whole cache: told when it is widened.
-    on_widening: Callable[["Value"], None] | None = None
+    on_widening: Callable[["Value", Node | None], None] | None = None
 
     # What can give it an array later.
     step: "Step | None" = None

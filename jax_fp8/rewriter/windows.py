@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8.blocks import Shape, other_axes, permuted
+from jax_fp8.rewriter.equations import WRITES
 from jax_fp8.rewriter.graph import Node
-
-WRITES = ("dynamic_update_slice", "scatter")
 
 
 class Windows(NamedTuple):
@@ -34,6 +33,11 @@ class Windows(NamedTuple):
             starts=jnp.concatenate([column, starts], -1),
             axes=(0, *(axis + 1 for axis in self.axes)),
         )
+
+
+def is_write(node: Node) -> bool:
+    """`.at[].apply` is a scatter too, with a function in place of its update."""
+    return node.name in WRITES and node.params.get("update_jaxpr") is None
 
 
 def update_position(node: Node) -> int:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from jax import Array
+import jax
+from jax import Array, lax
 
 from jax_fp8 import compat, movement
 from jax_fp8.cache_form import CacheForm
@@ -10,10 +11,12 @@ from jax_fp8.formats import BF16, is_fp8, is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.write import Write, WriteArgs
 from jax_fp8.rewriter import reporting, sources
+from jax_fp8.rewriter.equations import WRITES
+from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.provenance import Provenances
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Entry, Obstacle, Step, Value
-from jax_fp8.rewriter.windows import WRITES, Windows, update_axes, update_position, windows_of
+from jax_fp8.rewriter.windows import Windows, is_write, update_axes, update_position, windows_of
 
 
 def as_cache(value: Value, form: CacheForm) -> Operand:
@@ -27,6 +30,11 @@ def held_as(value: Value, form: CacheForm | None) -> Operand | Array:
     return sources.array_of(value) if form is None else as_cache(value, form)
 
 
+def _keeps_entry(node: Node) -> bool:
+    is_named = isinstance(node.params.get("sharding"), jax.sharding.NamedSharding)
+    return is_write(node) or (node.name == "sharding_constraint" and is_named)
+
+
 def written_stacks(settings: Settings, step: Step, provenances: Provenances) -> dict[int, int]:
     """For each result of a scan that is a scanned input after writes, that input's position.
 
@@ -36,7 +44,7 @@ def written_stacks(settings: Settings, step: Step, provenances: Provenances) -> 
         return {}
     (body,) = step.node.bodies
     found: dict[int, int] = {}
-    writes = {node.output: node for node in body.graph.nodes if node.name in WRITES}
+    writes = {node.output: node for node in body.graph.nodes if _keeps_entry(node)}
     for i, output in list(enumerate(body.graph.outputs))[len(body.carried) :]:
         var = output
         while var in writes:
@@ -55,6 +63,8 @@ def on_cache(settings: Settings, step: Step) -> Sequence[Operand | Entry] | Obst
     form = next(filter(None, step.caches))
     if step.name in WRITES:
         return [_write_vectors(step, form)]
+    if step.name == "sharding_constraint" and (entries := on_constraint(settings, step)):
+        return entries
     if step.name in movement.MOVEMENTS and movement.MOVEMENTS[step.name].joins:
         first = next(each.provenance.cache for each in step.inputs if each.provenance.cache)
         parts = [as_cache(value, first) for value in step.inputs]
@@ -65,6 +75,8 @@ def on_cache(settings: Settings, step: Step) -> Sequence[Operand | Entry] | Obst
 def on_array(settings: Settings, step: Step) -> Sequence[Array | Entry] | None:
     """A write to anything else."""
     target = step.inputs[0]
+    if not is_write(step.node):
+        return None
     if target.provenance.is_fp8_weight and not is_fp8(target.dtype):
         reporting.note_write_to_fp8_array(settings, step)
         return None
@@ -77,6 +89,17 @@ def on_array(settings: Settings, step: Step) -> Sequence[Array | Entry] | None:
     stack = target.entry.stack
     data = _written(stack.data, windows.arrange(update), windows)
     return [target.entry._replace(stack=stack.replace(data=data))]
+
+
+def on_constraint(settings: Settings, step: Step) -> list[Entry] | None:
+    """A constraint on an entry becomes one on its stack, so that the entry can stay there."""
+    entry = step.inputs[0].entry
+    if entry is None or not _keeps_entry(step.node):
+        return None
+    sharding = step.params["sharding"]
+    stacked = sharding.update(spec=jax.P(jax.P.UNCONSTRAINED, *sharding.spec))
+    data = lax.with_sharding_constraint(entry.stack.data, stacked)
+    return [entry._replace(stack=entry.stack.replace(data=data))]
 
 
 def is_widened_by_xla(settings: Settings, dtype: object) -> bool:

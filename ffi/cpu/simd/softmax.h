@@ -42,6 +42,7 @@ void apply_score_step(ScoreOp op, float constant, const float* input, int64_t co
   switch (op) {
     STEP(kMul, x * constant)
     STEP(kTanh, tanh(x))
+    STEP(kRoundF16, round_through<DType::kF16>(x))
     STEP(kAdd, x + load(input + i))
     STEP(kWhere, load<I32>(input + i) != 0 ? x : splat(constant))
     STEP(kPenalty, load<I32>(input + i) != 0 ? x : x + constant)
