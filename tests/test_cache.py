@@ -192,6 +192,9 @@ MOVES = {
         c.swapaxes(1, 2).at[:, :, 4:6].set(x.swapaxes(1, 2)).swapaxes(1, 2)
     ),
     "by layer": lambda c, x: c.at[1].set(c[1].at[3:5].set(x[0])),
+    "to another layer": lambda c, x: c.at[0].set(c[1].at[3:5].set(x[0])),
+    "stacked in another order": lambda c, x: jnp.stack([c[i].at[3:5].set(x[i]) for i in (1, 0)]),
+    "one layer twice": lambda c, x: jnp.stack([c[0].at[3:5].set(x[0]).at[4:6].set(x[1]), c[1]]),
     "stacked again": lambda c, x: jnp.stack([c[i].at[3:5].set(x[i]) for i in range(B)]),
 }
 
@@ -273,6 +276,22 @@ def layers_unrolled(cache, x, position):
     return x, cache
 
 
+def layers_put_back(cache, x, position):
+    for i in range(L):
+        own = [write(cache[0][i], x, position), cache[1][i].at[ROWS, position].set(x[:, 0])]
+        cache = [c.at[i].set(layer) for c, layer in zip(cache, own, strict=True)]
+        x = attend(x, *own, position)
+    return x, cache
+
+
+def layers_stacked_anew(cache, x, position):
+    layers = []
+    for own in zip(*cache, strict=True):
+        layers.append([write(c, x, position) for c in own])
+        x = attend(x, *layers[-1], position)
+    return x, [jnp.stack(each) for each in zip(*layers, strict=True)]
+
+
 def keys_beside_values(cache, x, position):
     (both,) = cache
     for i in range(L):
@@ -286,6 +305,8 @@ STACKS = [
     layers_scanned,
     layers_rematerialized,
     layers_unrolled,
+    layers_put_back,
+    layers_stacked_anew,
     keys_beside_values,
 ]
 

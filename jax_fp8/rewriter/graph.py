@@ -237,6 +237,12 @@ class Graph:
     def _graph(self, jaxpr: Any) -> "Graph":
         return Graph(jaxpr, keeps_derivatives=self._keeps_derivatives)
 
+    def add_function(self, node: Node, function: Any, inputs: Sequence[Var]) -> list[Var]:
+        """Appends the steps of a JAX function, under the node's name and source line."""
+        with node.context():
+            jaxpr = jax.make_jaxpr(function)(*(compat.struct_of(var.aval) for var in inputs))
+        return self._add(jaxpr, inputs, node.name_stack, (node.eqn, *node.callers))
+
     def live_nodes(self, replacements: Mapping[Node, Node]) -> list[Node]:
         """Those that would still be needed after these replacements."""
         needed, live = set(self.outputs), []

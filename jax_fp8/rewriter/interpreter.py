@@ -15,6 +15,7 @@ from jax_fp8.rewriter import (
     casting,
     control,
     deferral,
+    layers,
     reporting,
     sources,
     writes,
@@ -46,6 +47,8 @@ def interpret(
     """
     names = source_info_util.current_name_stack()
     graph = Graph(jaxpr, names, keeps_derivatives=rules.keep_derivatives)
+    if not rules.keep_derivatives:
+        layers.write_into_stacks(graph)
     provenances = find_provenances(graph, tangents)
     if not rules.keep_derivatives:
         question = functools.partial(casting.has_fp8_dots, settings, graph, provenances)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_fp8.blocks import Shape, other_axes, permuted
 from jax_fp8.rewriter.equations import WRITES
-from jax_fp8.rewriter.graph import Node
+from jax_fp8.rewriter.graph import Node, Var
 
 
 class Windows(NamedTuple):
@@ -42,6 +42,10 @@ def is_write(node: Node) -> bool:
 
 def update_position(node: Node) -> int:
     return 1 if node.name == "dynamic_update_slice" else 2
+
+
+def index_inputs(node: Node) -> list[Var]:
+    return node.inputs[2:] if node.name == "dynamic_update_slice" else node.inputs[1:2]
 
 
 def update_axes(node: Node) -> dict[int, int]:
