@@ -44,13 +44,22 @@ def forward(params: Any, tokens: jax.Array, start: jax.Array, cache: Any) -> Any
     return llama_model.forward(CONFIG, params, tokens, start, cache, only_last=True)
 
 
+def transposed(params: Any) -> Any:
+    return {name: x if "embed_tokens" in name else x.T for name, x in params.items()}
+
+
+def forward_transposed(params: Any, *args: Any) -> Any:
+    """On [K, N] weights, with which XLA decodes three times as fast, and prefills more slowly."""
+    return forward(transposed(params), *args)
+
+
 class Model:
-    def __init__(self, params: Any, quantized: bool) -> None:
-        self.params, self.quantized, self.function = params, quantized, forward
+    def __init__(self, function: Callable[..., Any], params: Any, quantized: bool = False) -> None:
+        self.params, self.quantized = params, quantized
         if quantized:
-            self.params = fp8.quantize_params(forward, params, TOKENS[:1], 0, self.empty_cache(1))
-            self.function = fp8.rewrite(forward, strict=True)
-        self.step = jax.jit(self.function, donate_argnums=3)
+            self.params = fp8.quantize_params(function, params, TOKENS[:1], 0, self.empty_cache(1))
+            function = fp8.rewrite(function, strict=True)
+        self.step = jax.jit(function, donate_argnums=3)
 
     def empty_cache(self, slots: int) -> Any:
         cache = llama_model.empty_cache(CONFIG, slots, jnp.float32)
@@ -110,7 +119,7 @@ def decoding(models: Mapping[str, Model], new_peer: Callable[..., Any]) -> dict[
             peer.take_cache(filled)
             step = functools.partial(peer.run, [int(TOKENS[tokens])], tokens)
             cases[(tokens, slots), PEER, flash_attention] = step
-    return timed(cases, rounds=41, patience=4)
+    return timed(cases, rounds=41, patience=2)
 
 
 def prefill(models: Mapping[str, Model], new_peer: Callable[..., Any]) -> dict[Any, float]:
@@ -137,7 +146,7 @@ def plot(seconds: Mapping[Any, float], path: Path) -> None:
     panel.set(xlabel=f"tokens in a cache of {len(TOKENS)} slots", ylabel="tokens a second")
     panel.set(title="Decoding with a Llama-style model of 0.33B", ylim=0)
     panel.grid(alpha=0.3)
-    panel.legend()
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=85)
 
@@ -156,12 +165,12 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("build/context.png"))
     plot_path = parser.parse_args().plot
     if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
-        sys.exit('error: this benchmark needs llama.cpp: make setup EXTRAS="test,peers,lint,llama"')
+        sys.exit('error: this benchmark needs llama.cpp: pip install llama-cpp-python gguf')
     from benchmarks import llama_cpp_peer
 
     tensors = llama_model.random_tensors(LLAMA)
     params = jax.device_put(tensors)
-    models = {OURS: Model(params, quantized=True), STOCK: Model(params, quantized=False)}
+    models = {OURS: Model(forward, params, quantized=True), STOCK: Model(forward, params)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
         llama_cpp_peer.write_model(path, LLAMA, tensors)
@@ -170,7 +179,9 @@ def main() -> None:
         def new_peer(slots: int, flash_attention: bool) -> llama_cpp_peer.Peer:
             return llama_cpp_peer.Peer(path, slots, threads, flash_attention)
 
-        seconds = decoding(models, new_peer)
+        seconds = decoding(
+            {**models, STOCK: Model(forward_transposed, transposed(params))}, new_peer
+        )
         report("Decoding after (tokens, slots)", seconds, dict.fromkeys(DECODING, 1))
         plot(seconds, plot_path)
         report("Prefill", prefill(models, new_peer), {256: 256, 2048: 2048})
