@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("build/context.png"))
     plot_path = parser.parse_args().plot
     if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
-        sys.exit('error: this benchmark needs llama.cpp: pip install llama-cpp-python gguf')
+        sys.exit("error: this benchmark needs llama.cpp: pip install llama-cpp-python gguf")
     from benchmarks import llama_cpp_peer
 
     tensors = llama_model.random_tensors(LLAMA)
