@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_fp8.cache_form import CacheForm
-from jax_fp8.formats import is_fp8
+from jax_fp8.formats import WIDE, is_fp8, is_one_of
 from jax_fp8.movement import MOVEMENTS, RESHAPES
 from jax_fp8.rewriter import cache_flow
 from jax_fp8.rewriter.equations import ALL_DOTS
@@ -30,6 +31,7 @@ _CONSUMERS = frozenset(
     )
 )
 _KEEP_ZEROS = frozenset(("convert_element_type", "broadcast_in_dim", "pvary"))
+_NUMBERS = (*WIDE, *map(np.dtype, (np.int32, np.int64, np.float64)))
 _VIEWS = frozenset(("convert_element_type", "transpose", "slice", *RESHAPES))
 
 
@@ -83,7 +85,8 @@ def _of_input(var: Var) -> Provenance:
 def _follow(graph: Graph, inputs: Sequence[Provenance], found: Provenances) -> list[Provenance]:
     found.update(zip(graph.inputs, inputs, strict=True))
     for var, value in graph.constants.items():
-        is_zero = not var.shape and not isinstance(value, jax.Array) and bool(value == 0)
+        is_number = not var.shape and is_one_of(var.dtype, _NUMBERS)
+        is_zero = is_number and not isinstance(value, jax.Array) and bool(value == 0)
         found[var] = _of_input(var)._replace(is_zero=True) if is_zero else _of_input(var)
     for node in graph.nodes:
         given = [found[var] for var in node.inputs]
