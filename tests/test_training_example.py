@@ -39,7 +39,11 @@ def test_every_dense_product_runs_on_the_kernels(experiment, runs_and_launches):
     assert not counts["bf16"]
     assert experiment.dense_layers == DENSE_LAYERS
     for recipe in train.RECIPES:
-        products = sum(n for kernel, n in counts[recipe].items() if "quantize" not in kernel)
+        # A backward pass needs the probabilities, so only the evaluation's attention is fused.
+        attentions = counts[recipe]["attention_blocked"]
+        assert attentions == len(experiment.held_out)
+        calls = sum(n for kernel, n in counts[recipe].items() if "quantize" not in kernel)
+        products = calls - attentions
         assert products == DENSE_LAYERS * (3 * PLAN.steps + len(experiment.held_out))
         assert runs[recipe].kernel_products == 3 * DENSE_LAYERS
 

@@ -42,7 +42,7 @@ def main(library, fault):
     model.plant_fault(*FAULTS[fault])
     cuda.configure(library, lambda: library)
     ffi_call = jax.ffi.ffi_call
-    jax.ffi.ffi_call = lambda target, results: ffi_call(f"model_{target}", results)
+    jax.ffi.ffi_call = lambda target, *args, **kwargs: ffi_call(f"model_{target}", *args, **kwargs)
     child.gpu = lambda: Device.nvidia(80)
     child.seconds = functools.partial(model_seconds, model)
     child.REPEATS, child.COPIES, child.ROUNDS = 6, 1, 1
