@@ -50,6 +50,9 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
     precision: lax.Precision = lax.Precision.DEFAULT
     # Whether the logsumexp of each row's scores is a second result.
     gives_logsumexp: bool = False
+    # An export must allow each target by name. A program that asks for neither a cache nor this
+    # op may know only of the products' target.
+    in_exports: bool = True
 
     def result_avals(self, args: AttentionArgs) -> list[Any]:
         query = jax.typeof(args.query)
@@ -73,6 +76,15 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
             return op.default(device, operands._replace(rhs=_with_heads_together(device, operands)))
 
         return self._in_steps(multiply, args, dtype)
+
+    def on_device(self, device: Device, args: AttentionArgs) -> Sequence[Array]:
+        if self.in_exports or not device.is_exporting or device.is_accelerator:
+            return super().on_device(device, args)
+
+        def multiply(op: Gemm, operands: GemmArgs) -> Sequence[Array]:
+            return (op.on_device if operands.rhs.is_fp8 else op.default)(device, operands)
+
+        return self._in_steps(multiply, args, F32)
 
     def _in_steps(self, multiply: Multiply, args: AttentionArgs, weight_dtype: Any) -> list[Array]:
         products = self._product(multiply, args.query, args.key, DEPTH)

@@ -29,12 +29,13 @@ class Device:
     takes_scaled_dot: bool = False
     # `jax.export` refuses a layout constraint, and XLA gathers a sharded array to meet one.
     takes_layouts: bool = False
+    is_exporting: bool = False
 
     @classmethod
     def of(cls, platform: str | None, context: mlir.LoweringRuleContext) -> "Device":
         module = context.module_context
         if module.lowering_parameters.for_export:
-            return cls(platform)
+            return cls(platform, is_exporting=True)
         if platform != "cuda":
             return cls(platform, takes_layouts=True)
         axes = module.axis_context

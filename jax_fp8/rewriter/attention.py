@@ -205,7 +205,13 @@ def fuse(settings: Settings, step: Step) -> list[Array]:
         tuple(map(mask_of, plan.program.masks)),
     )
     precision = _precision(pattern.dots)
-    op = Attention(plan.program.finish(), step.output.dtype, precision, pattern.zeroes_empty_rows)
+    op = Attention(
+        plan.program.finish(),
+        step.output.dtype,
+        precision,
+        gives_logsumexp=pattern.zeroes_empty_rows,
+        in_exports=any(each.provenance.cache for each in step.inputs),
+    )
     reporting.note_attention(settings, pattern.dots, op, args, (key_loss, value_loss))
 
     mixed, *logsumexp = op.bind(args)
