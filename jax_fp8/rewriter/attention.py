@@ -13,9 +13,8 @@ from jax_fp8 import compat, movement
 from jax_fp8.formats import BF16, F32, is_fp8, is_wide
 from jax_fp8.moves import is_stack_entry
 from jax_fp8.operand import Operand
-from jax_fp8.precision import allows_quantizing, precision_name
+from jax_fp8.precision import needs_fp8_operands, precision_name
 from jax_fp8.primitives.attention import Attention, AttentionArgs
-from jax_fp8.primitives.contraction import Contraction
 from jax_fp8.rewriter import casting, dots, reporting, sources
 from jax_fp8.rewriter.attention_pattern import Pattern, find_patterns
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, flattened, unsplit
@@ -82,7 +81,7 @@ def _pays(settings: Settings, pattern: Pattern, provenances: Provenances) -> boo
     if is_lost or not all(map(_honours_precision, pattern.dots)):
         return False
     pays = has_fp8_dots or any(each.from_fp8 for each in origins)
-    return pays and not any(_is_autocast(settings, dot) for dot in pattern.dots)
+    return pays and not any(casting.is_autocast(settings, dot) for dot in pattern.dots)
 
 
 def _honours_precision(dot: Node) -> bool:
@@ -90,15 +89,7 @@ def _honours_precision(dot: Node) -> bool:
     name = precision_name(dot.params["precision"])
     if name == "BF16_BF16_F32":
         return all(var.dtype == BF16 or is_fp8(var.dtype) for var in dot.inputs)
-    is_for_fp8 = allows_quantizing(dot.params["precision"]) and "F8" in (name or "")
-    return name is not None and not is_for_fp8
-
-
-def _is_autocast(settings: Settings, dot: Node) -> bool:
-    contraction, (lhs, rhs) = Contraction.of_equation(dot.eqn), dot.inputs
-    if settings.recipe is None or contraction is None:
-        return False
-    return casting.why_skipped(settings, dot, contraction, (lhs.shape, rhs.shape)) is None
+    return name is not None and not needs_fp8_operands(dot.params["precision"])
 
 
 def _plan(pattern: Pattern) -> _Plan | None:

@@ -60,6 +60,13 @@ def under_recipe(op: Dot, recipe: Recipe, operands: Sequence[Provenance], backwa
     return op.replace(specs=kept, gradient=recipe.gradient, by_default=False)
 
 
+def is_autocast(settings: Settings, dot: Node) -> bool:
+    """Whether there is a recipe, and it applies to the dot."""
+    contraction = None if settings.recipe is None else Contraction.of_equation(dot.eqn)
+    shapes = dot.inputs[LHS].shape, dot.inputs[RHS].shape
+    return contraction is not None and why_skipped(settings, dot, contraction, shapes) is None
+
+
 def has_fp8_dots(settings: Settings, graph: Graph, provenances: Provenances) -> bool:
     """Whether FP8 reaches any dot of the graph, or the recipe applies to one."""
     for node in graph.nodes:
@@ -67,11 +74,8 @@ def has_fp8_dots(settings: Settings, graph: Graph, provenances: Provenances) -> 
             return True
         if node.name == "fp8_attention" and any(provenances[x].from_fp8 for x in node.inputs):
             return True
-        if node.name in DOTS and settings.recipe is not None:
-            contraction = Contraction.of_equation(node.eqn)
-            shapes = node.inputs[LHS].shape, node.inputs[RHS].shape
-            if contraction and why_skipped(settings, node, contraction, shapes) is None:
-                return True
+        if node.name in DOTS and is_autocast(settings, node):
+            return True
         for body in node.bodies:
             if has_fp8_dots(settings.inside(node), body.graph, provenances):
                 return True

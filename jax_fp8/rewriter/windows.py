@@ -110,5 +110,5 @@ def _clamped(index: Any, low: int, high: Any) -> Array:
     if index.dtype.itemsize < 4:
         index = index.astype(jnp.int32)
     low = max(low, jnp.iinfo(index.dtype).min)
-    bounds = (jnp.asarray(each, index.dtype) for each in (low, high))
-    return lax.clamp(next(bounds), index, next(bounds)).astype(jnp.int32)
+    first, last = (jnp.asarray(each, index.dtype) for each in (low, high))
+    return lax.clamp(first, index, last).astype(jnp.int32)
