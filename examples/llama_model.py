@@ -142,10 +142,11 @@ def forward(
     start: Array,
     cache: Cache,
     only_last: bool = False,
+    only_at: Array | None = None,
 ) -> tuple[Array, Cache]:
-    """The logits after each of `tokens`, or only the last, in the cache's dtype.
+    """The logits after each of `tokens`, or only the last, or only the one at an index.
 
-    The tokens begin at position `start`.
+    The tokens begin at position `start`, and the logits have the cache's dtype.
     """
     x = params["model.embed_tokens.weight"][tokens].astype(cache[0][0].dtype)
     new_cache = []
@@ -157,5 +158,7 @@ def forward(
         normed = rms_norm(config, params, f"{layer}.post_attention_layernorm", x)
         x += mlp(params, f"{layer}.mlp", normed)
         new_cache.append(cached)
+    if only_at is not None:
+        x = lax.dynamic_slice_in_dim(x, only_at, 1)
     x = rms_norm(config, params, "model.norm", x[-1:] if only_last else x)
     return linear(params, config.output_weight, x), new_cache

@@ -1,6 +1,9 @@
 """Fast FP8 products, reductions and quantization for JAX."""
 
 from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
+from jax_fp8.accuracy.choosing import Candidate
+from jax_fp8.accuracy.comparison import Comparison, compare
+from jax_fp8.accuracy.params import quantize_params
 from jax_fp8.array import Fp8Array
 from jax_fp8.checkpoints import load, save
 from jax_fp8.ops.attention import dot_product_attention
@@ -12,11 +15,12 @@ from jax_fp8.ops.reductions import absmax, max, min, minmax, sum
 from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Recipe, Spec
 from jax_fp8.rewriter.api import autocast, explain, rewrite
-from jax_fp8.rewriter.params import quantize_params
 from jax_fp8.rewriter.report import Report
 from jax_fp8.rewriter.settings import RewriteError
 
 __all__ = [
+    "Candidate",
+    "Comparison",
     "Fp8Array",
     "Recipe",
     "Report",
@@ -24,6 +28,7 @@ __all__ = [
     "Spec",
     "absmax",
     "autocast",
+    "compare",
     "concatenate",
     "convert",
     "dot",

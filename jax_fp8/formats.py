@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
@@ -38,6 +39,10 @@ def is_fp8(dtype: Any) -> bool:
 
 def is_wide(dtype: Any) -> bool:
     return is_one_of(dtype, WIDE)
+
+
+def is_floating(dtype: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating)
 
 
 def short_name(dtype: Any) -> str:

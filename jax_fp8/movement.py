@@ -144,13 +144,23 @@ def data_count(eqn: Any) -> int:
 
 def move_operands(eqn: Any, data: Sequence[Operand], indices: Sequence[Array]) -> list[Operand]:
     """The equation's outputs, in FP8. Raises NeedsWidening."""
-    movement, outputs = MOVEMENTS[eqn.primitive.name], []
-    for route, var in zip(movement.routes(eqn, indices), eqn.outvars, strict=True):
+    outputs = _follow(eqn, MOVEMENTS[eqn.primitive.name].routes(eqn, indices), data)
+    return [x.placed(compat.partitions(v.aval)) for x, v in zip(outputs, eqn.outvars, strict=True)]
+
+
+def move_elements(eqn: Any, data: Sequence[Operand], indices: Sequence[Array]) -> list[Operand]:
+    """As that, but with no change of dtype or sharding."""
+    routes = MOVEMENTS[eqn.primitive.name].routes(eqn, indices)
+    return _follow(eqn, [[m for m in r if not isinstance(m, moves.Retype)] for r in routes], data)
+
+
+def _follow(eqn: Any, routes: Routes, data: Sequence[Operand]) -> list[Operand]:
+    joins, outputs = MOVEMENTS[eqn.primitive.name].joins, []
+    for route in routes:
         parts = list(data)
         for move in route:
             parts = [move.operand(part) for part in parts]
-        moved = moves.concatenate(parts, eqn.params[movement.joins]) if movement.joins else parts[0]
-        outputs.append(moved.placed(compat.partitions(var.aval)))
+        outputs.append(moves.concatenate(parts, eqn.params[joins]) if joins else parts[0])
     return outputs
 
 

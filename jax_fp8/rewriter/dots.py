@@ -108,7 +108,7 @@ def _choose(settings: Settings, step: Step) -> _Chosen | None:
     has_fp8, blocked = any(map(is_fp8, dtypes)), obstacle(op.contraction.precision, *dtypes)
     if not blocked and (has_fp8 or _streams_bf16(settings, op.contraction, (lhs, rhs))):
         return _Chosen(op, DotArgs(lhs, rhs, written.group_sizes), loss)
-    reason = blocked if has_fp8 and blocked else loss or skipped or reporting.NO_FP8
+    reason = blocked if has_fp8 and blocked else loss or skipped or reporting.no_fp8(settings, node)
     reporting.note_unfused(settings, node, (lhs, rhs), reason, has_fp8=has_fp8 or bool(loss))
     return None
 

@@ -47,6 +47,12 @@ def interpret(
     """
     names = source_info_util.current_name_stack()
     graph = Graph(jaxpr, names, keeps_derivatives=rules.keep_derivatives)
+    return interpret_graph(rules, settings, graph, args, tangents)
+
+
+def interpret_graph(
+    rules: Rules, settings: Settings, graph: Graph, args: Sequence[Any], tangents: int = 0
+) -> list[Any]:
     if not rules.keep_derivatives:
         layers.write_into_stacks(graph)
     provenances = find_provenances(graph, tangents)
@@ -64,6 +70,8 @@ def may_change(settings: Settings, step: Step) -> bool:
         return True
     inside = list(inner_equations(step.node.eqn))
     if has_dots(inside) and (settings.recipe or settings.has_fp8_dots()):
+        return True
+    if any(eqn.primitive.name == "fp8_attention" for eqn in inside):
         return True
     written = (eqn.outvars[0].aval.dtype for eqn in inside if eqn.primitive.name in WRITES)
     if any(writes.is_widened_by_xla(settings, dtype) for dtype in written):

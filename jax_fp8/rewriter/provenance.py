@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_fp8.cache_form import CacheForm
-from jax_fp8.formats import WIDE, is_fp8, is_one_of
+from jax_fp8.formats import WIDE, is_floating, is_fp8, is_one_of
 from jax_fp8.movement import MOVEMENTS, RESHAPES
 from jax_fp8.rewriter import cache_flow
 from jax_fp8.rewriter.equations import ALL_DOTS
@@ -159,7 +158,7 @@ def _carries_values(node: Node, output: Var) -> bool:
     """Whether the output still holds the elements of the node's inputs."""
     if node.name in _CONSUMERS or node.name == "fp8_dequantize" or node.name.startswith("reduce_"):
         return False
-    return output.dtype is not None and jnp.issubdtype(output.dtype, jnp.floating)
+    return is_floating(output.dtype)
 
 
 def _through_bodies(

@@ -1,13 +1,13 @@
 """What `explain` returns."""
 
 import dataclasses
-import html
 import os
 import re
-import shutil
-import textwrap
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jax_fp8.tables import Row, Table, as_html, as_text
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,28 @@ class DotReport:
     scales: tuple[str | None, ...] = (None, None)
     epilogue: tuple[str, ...] = ()
     kernel: str | None = None
+    # Over every step of the loops around it.
+    multiply_adds: int = 0
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    """An operand of products, or a table. `reason` says why it is wide, and is empty for FP8."""
+
+    path: str
+    shape: tuple[int, ...]
+    format: str
+    nbytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class HeavyStep:
+    """Work that is not a dot, and so stays in XLA. Only a convolution's is counted."""
+
+    primitive: str
+    source: str
+    multiply_adds: int | None
 
 
 @dataclass(frozen=True)
@@ -34,74 +56,144 @@ class Widening:
     reason: str
 
     def __str__(self) -> str:
-        place = os.path.basename(self.source.split(" (")[0])
-        return f"{place} widens all of {list(self.shape)}: {self.reason}"
+        return f"{_place(self.source)} widens all of {list(self.shape)}: {self.reason}"
 
 
-_HEADINGS = ("#", "dot", "operands", "kernel")
-
-
-def _cells(dot: DotReport, count: int) -> tuple[list[str], list[str]]:
-    """A row, and the notes under it."""
-    place = os.path.basename(dot.source.split(" (")[0])
-    operands = " x ".join(
-        f"{dtype}[{','.join(map(str, shape))}]"
-        for dtype, shape in zip(dot.formats, dot.shapes, strict=True)
-    )
-    scales = [f"{side} {s}" for side, s in zip(("lhs", "rhs"), dot.scales, strict=True) if s]
-    notes = {
-        "name": dot.name,
-        "scales": "; ".join(scales),
-        "epilogue": " ".join(dot.epilogue),
-        "note" if dot.fused else "not fused": dot.reason,
-    }
-    row = [str(count), place, operands, dot.kernel or "XLA"]
-    return row, [f"{label}: {text}" for label, text in notes.items() if text]
+T = TypeVar("T", DotReport, WeightReport)
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     dots: tuple[DotReport, ...]
     widenings: tuple[Widening, ...] = ()
+    weights: tuple[WeightReport, ...] = ()
+    heavy_steps: tuple[HeavyStep, ...] = ()
+    # Whether a loop's length is known only as it runs, and so was counted as one.
+    has_while: bool = False
 
-    def _summary(self) -> str:
-        return f"{sum(dot.fused for dot in self.dots)} of {len(self.dots)} dots fused"
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights)
 
-    def _rows(self) -> list[tuple[list[str], list[str]]]:
-        """Layers that differ only by a number in their name share a row."""
-        keys = [dataclasses.replace(dot, name=re.sub(r"\d+", "*", dot.name)) for dot in self.dots]
-        names: dict[DotReport, set[str]] = {}
-        for key, dot in zip(keys, self.dots, strict=True):
-            names.setdefault(key, set()).add(dot.name)
+    @property
+    def multiply_adds(self) -> int:
+        return sum(each.multiply_adds or 0 for each in (*self.dots, *self.heavy_steps))
+
+    @property
+    def fp8_share(self) -> float:
+        """Of the weights' bytes."""
+        in_fp8 = sum(weight.nbytes for weight in self.weights if not weight.reason)
+        return in_fp8 / max(self.weight_bytes, 1)
+
+    @property
+    def kernel_share(self) -> float:
+        """Of the multiply-adds."""
+        return self._share_of(dot for dot in self.dots if dot.kernel)
+
+    def _share_of(self, steps: Iterable[DotReport | HeavyStep]) -> float:
+        return sum(step.multiply_adds or 0 for step in steps) / max(self.multiply_adds, 1)
+
+    def _totals(self) -> list[str]:
+        fused = [dot for dot in self.dots if dot.fused]
+        count = _count(self.multiply_adds).replace(" ", "")
+        work = f"{_percent(self.kernel_share)} of {count} multiply-adds are on the kernels"
+        if any(dot.kernel is None for dot in fused):
+            in_xla = self._share_of(dot for dot in fused if dot.kernel is None)
+            work += f", and {_percent(in_xla)} are FP8 products in XLA"
+        if self.has_while:
+            work += ", counting each while loop as one step"
         return [
-            _cells(
-                key if len(names[key]) > 1 else dataclasses.replace(key, name=min(names[key])),
-                count,
-            )
-            for key, count in Counter(keys).items()
+            f"{_percent(self.fp8_share)} of {_count(self.weight_bytes)}B of weights are in FP8",
+            work,
+            f"{len(fused)} of {len(self.dots)} dots fused",
         ]
 
+    def _dot_table(self) -> Table:
+        rows = []
+        for name, dots in _alike(self.dots, "name"):
+            dot = dots[0]
+            scales = zip(("lhs", "rhs"), dot.scales, strict=True)
+            notes = {
+                "name": name,
+                "scales": "; ".join(f"{side} {scale}" for side, scale in scales if scale),
+                "epilogue": " ".join(dot.epilogue),
+                "note" if dot.fused else "not fused": dot.reason,
+            }
+            operands = " x ".join(map(_array, dot.formats, dot.shapes))
+            share = _percent(self._share_of(dots))
+            cells = [str(len(dots)), _place(dot.source), operands, share, dot.kernel or "XLA"]
+            rows.append(Row(cells, [f"{label}: {text}" for label, text in notes.items() if text]))
+        return Table(("#", "dot", "operands", "work", "kernel"), rows)
+
+    def _weight_table(self) -> Table:
+        groups = _alike([weight for weight in self.weights if weight.reason], "path")
+        groups.sort(key=lambda group: -len(group[1]) * group[1][0].nbytes)
+        # Each reason is given once, under the last of its weights.
+        by_reason: dict[str, list[Row]] = {}
+        for path, weights in groups:
+            weight, size = weights[0], f"{_count(len(weights) * weights[0].nbytes)}B"
+            cells = [str(len(weights)), path, _array(weight.format, weight.shape), size]
+            by_reason.setdefault(weight.reason, []).append(Row(cells, []))
+        for reason, rows in by_reason.items():
+            rows[-1].notes.append(reason if len(rows) == 1 else f"each of these: {reason}")
+        all_rows = [row for rows in by_reason.values() for row in rows]
+        return Table(("#", "wide weight", "array", "size"), all_rows)
+
+    def _heavy_table(self) -> Table:
+        groups: dict[tuple[str, str], list[HeavyStep]] = {}
+        for step in self.heavy_steps:
+            groups.setdefault((step.primitive, _place(step.source)), []).append(step)
+        rows = []
+        for key, steps in groups.items():
+            is_counted = steps[0].multiply_adds is not None
+            share = _percent(self._share_of(steps)) if is_counted else "not counted"
+            rows.append(Row([str(len(steps)), *key, share], []))
+        return Table(("#", "left to XLA", "at", "work"), rows)
+
+    def _page(self) -> list[str | Table]:
+        widenings = map(str, dict.fromkeys(self.widenings))
+        tables = self._dot_table(), self._weight_table(), self._heavy_table()
+        return [*self._totals(), *tables, *widenings]
+
     def __repr__(self) -> str:
-        rows = [(list(_HEADINGS), []), *self._rows()]
-        widths = [max(len(row[i]) for row, _ in rows) for i in range(len(_HEADINGS))]
-        indent = " " * (widths[0] + 4)
-        wrap = textwrap.TextWrapper(
-            shutil.get_terminal_size().columns, subsequent_indent=indent + "  "
-        ).wrap
-        lines = [self._summary()]
-        for row, notes in rows if self.dots else ():
-            lines += wrap("  ".join(map(str.ljust, row, widths)))
-            lines += [line for note in notes for line in wrap(indent + note)]
-        lines += [line for each in dict.fromkeys(self.widenings) for line in wrap(str(each))]
-        return "\n".join(lines)
+        return as_text(self._page())
 
     def _repr_html_(self) -> str:
-        head = "".join(f"<th>{heading}</th>" for heading in (*_HEADINGS, "details"))
-        body = "".join(
-            "<tr>"
-            + "".join(f"<td>{html.escape(cell)}</td>" for cell in row)
-            + f"<td>{'<br>'.join(map(html.escape, notes))}</td></tr>"
-            for row, notes in self._rows()
-        )
-        notes = "".join(f"<p>{html.escape(str(x))}</p>" for x in dict.fromkeys(self.widenings))
-        return f"<table><caption>{self._summary()}</caption><tr>{head}</tr>{body}</table>{notes}"
+        return as_html(self._page())
+
+
+def _alike(entries: Sequence[T], field: str) -> list[tuple[str, list[T]]]:
+    """Layers that differ only by the numbers in a name share a row."""
+    groups: dict[T, list[T]] = {}
+    for entry in entries:
+        starred: dict[str, Any] = {field: re.sub(r"\d+", "*", getattr(entry, field))}
+        groups.setdefault(dataclasses.replace(entry, **starred), []).append(entry)
+    named = []
+    for key, group in groups.items():
+        names = {getattr(entry, field) for entry in group}
+        named.append((names.pop() if len(names) == 1 else getattr(key, field), group))
+    return named
+
+
+def _place(source: str) -> str:
+    return os.path.basename(source.split(" (")[0])
+
+
+def _array(dtype: str, shape: Sequence[int]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def _percent(share: float) -> str:
+    """Never rounded to none or to all."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share:.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
+def _count(number: int) -> str:
+    """To three digits, with a metric prefix for a unit to follow."""
+    rounded = float(f"{number:.3g}")
+    power = min((len(str(int(rounded))) - 1) // 3, 5)
+    return f"{rounded / 1000**power:g} {('', *'kMGTP')[power]}"

@@ -1,7 +1,7 @@
 """Accounts for each dot and each widened cache: in `explain`'s report, or as `strict`'s error."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +11,15 @@ from jax_fp8.formats import F32, short_name
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.attention import Attention, AttentionArgs
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
-from jax_fp8.rewriter.equations import ALL_DOTS, inner_equations, touches_fp8
+from jax_fp8.rewriter import work
+from jax_fp8.rewriter.equations import ALL_DOTS, has_dots, inner_equations, touches_fp8
 from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.report import DotReport, Widening
 from jax_fp8.rewriter.settings import RewriteError, Settings
 from jax_fp8.rewriter.values import Step, Value
 from jax_fp8.tuning import advice
 
-NO_FP8 = "neither operand is FP8; quantize the weight with quantize_params, or use autocast"
+_NO_FP8 = "neither operand is FP8; quantize the weight with quantize_params, or use autocast"
 USE_A_CACHE = "make the array with jax_fp8.quantize_cache, which takes writes in place"
 _CACHE_USES = (
     "a cache stays FP8 only through writes of whole vectors, steps that move whole vectors, loops "
@@ -28,10 +29,22 @@ _CACHE_USES = (
 Recorder = Callable[[Gemm, GemmArgs], None]
 
 
-def _describe(settings: Settings, node: Node, operands: Sequence[Any]) -> DotReport:
+def no_fp8(settings: Settings, node: Node) -> str:
+    return settings.advice.get(node, _NO_FP8)
+
+
+def _describe(
+    settings: Settings, node: Node, operands: Sequence[Any], multiply_adds: int | None = None
+) -> DotReport:
     dtypes = [x.data.dtype if isinstance(x, Operand) else x.dtype for x in operands]
-    shapes = tuple(x.shape for x in operands)
-    return DotReport(settings.full_name(node), node.source, shapes, tuple(map(short_name, dtypes)))
+    count = work.multiply_adds(node.eqn) if multiply_adds is None else multiply_adds
+    return DotReport(
+        settings.full_name(node),
+        node.source,
+        tuple(x.shape for x in operands),
+        tuple(map(short_name, dtypes)),
+        multiply_adds=settings.repeats * count,
+    )
 
 
 def _describe_scale(operand: Operand) -> str | None:
@@ -85,11 +98,17 @@ def note_fused(settings: Settings, node: Node, operands: Sequence[Operand], note
 
 
 def note_unfused(
-    settings: Settings, node: Node, operands: Sequence[Any], reason: str, *, has_fp8: bool
+    settings: Settings,
+    node: Node,
+    operands: Sequence[Any],
+    reason: str,
+    *,
+    has_fp8: bool,
+    multiply_adds: int | None = None,
 ) -> None:
     """`operands` are Operands, or anything else with a shape and a dtype."""
     if settings.report is not None:
-        entry = _describe(settings, node, operands)
+        entry = _describe(settings, node, operands, multiply_adds)
         settings.report.append(dataclasses.replace(entry, reason=reason))
     if settings.strict and has_fp8:
         raise RewriteError(f"the dot at {node.source} has an FP8 source but is not fused: {reason}")
@@ -111,11 +130,12 @@ def note_attention(
     kernel = op.kernel(_platform(), args)
     products = (args.query, args.key, steps), (weights, args.value, ())
     for node, (rows, vectors, epilogue), loss in zip(dots, products, losses, strict=True):
+        count = work.size_of((*scores, vectors.shape[-1]))
         if loss:
-            note_unfused(settings, node, (rows, vectors), loss, has_fp8=True)
+            note_unfused(settings, node, (rows, vectors), loss, has_fp8=True, multiply_adds=count)
         elif settings.report is not None:
             entry = dataclasses.replace(
-                _describe(settings, node, (rows, vectors)),
+                _describe(settings, node, (rows, vectors), count),
                 fused=True,
                 reason="" if kernel else _no_kernel(),
                 scales=(None, _describe_scale(vectors)),
@@ -147,22 +167,30 @@ def note_unreached(settings: Settings, step: Step) -> None:
     if not settings.strict and settings.report is None:
         return
     inside = list(inner_equations(step.node.eqn))
-    dots = [eqn for eqn in inside if eqn.primitive.name in ALL_DOTS]
-    if not dots:
+    if not has_dots(inside):
         return
     fed = any(value.provenance.from_fp8 or value.provenance.lost_at for value in step.inputs)
     has_fp8 = fed or touches_fp8(inside)
     reason = f"it is inside `{step.name}`, which rewrite cannot enter; rewrite the inner function"
-    if not has_fp8 and settings.recipe is None:
-        reason = NO_FP8
-    for eqn in dots:
-        names = step.node.name_stack + eqn.source_info.name_stack
-        node = Node(eqn, eqn.primitive.name, [], [], names)
-        if node.name in ("fp8_dot", "fp8_gemm"):
-            note_own(settings, node)
+    for scope, dot in _dots_inside(settings, step.node):
+        if dot.name in ("fp8_dot", "fp8_gemm"):
+            note_own(scope, dot)
         else:
-            avals = [var.aval for var in eqn.invars[:2]]
-            note_unfused(settings, node, avals, reason, has_fp8=has_fp8)
+            why = reason if has_fp8 or settings.recipe else no_fp8(settings, dot)
+            avals = [var.aval for var in dot.eqn.invars[:2]]
+            note_unfused(scope, dot, avals, why, has_fp8=has_fp8)
+
+
+def _dots_inside(settings: Settings, node: Node) -> Iterator[tuple[Settings, Node]]:
+    for body in node.bodies:
+        for inner in body.graph.nodes:
+            if inner.name in ALL_DOTS:
+                yield settings.inside(node), inner
+            else:
+                yield from _dots_inside(settings.inside(node), inner)
+    for inner, repeats in () if node.bodies else work.hidden_steps(node):
+        if inner.name in ALL_DOTS:
+            yield settings.replace(repeats=settings.repeats * repeats), inner
 
 
 def note_own(settings: Settings, node: Node) -> None:

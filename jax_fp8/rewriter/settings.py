@@ -1,13 +1,14 @@
 """What a rewrite has been asked to do."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.report import DotReport, Widening
+from jax_fp8.rewriter.work import times_run
 
 # M * N * K. Below this, quantizing costs more than an FP8 product can save.
 AUTOCAST_THRESHOLD = 2**26
@@ -40,6 +41,10 @@ class Settings:
     has_fp8_dots: Callable[[], bool] = lambda: False
     # The names of the loops and calls around the present jaxpr.
     scope: str = ""
+    # How often those run it.
+    repeats: int = 1
+    # For the report: what to say of a dot that has no FP8, if not to quantize its weight.
+    advice: Mapping[Node, str] = field(default_factory=dict, compare=False)
 
     def replace(self, **changes: Any) -> "Settings":
         return dataclasses.replace(self, **changes)
@@ -51,4 +56,4 @@ class Settings:
         return "/".join(filter(None, (self.scope, str(node.name_stack))))
 
     def inside(self, node: Node) -> "Settings":
-        return self.replace(scope=self.full_name(node))
+        return self.replace(scope=self.full_name(node), repeats=self.repeats * times_run(node.eqn))

@@ -25,6 +25,7 @@ from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.values import Obstacle, Step, Value
 
 _LOOKUPS = ("gather", "slice", "dynamic_slice")
+_KEEP_TABLES = ("convert_element_type", "transpose", "mul", "div", "copy", "stop_gradient", "name")
 _KEEP_CONSTANTS = (
     "broadcast_in_dim",
     "convert_element_type",
@@ -74,8 +75,7 @@ def _make_array(value: Value, user: Node | None) -> Array:
             value.on_widening(value, user)
         return dequantize(value.operand)
     # Widen the rows that are looked up, and not the whole table.
-    table = step.inputs[0]
-    looks_up = step.name in _LOOKUPS and table.step is None and table.operand is not None
+    looks_up = step.name in _LOOKUPS and _is_fp8_table(step.inputs[0])
     if looks_up and (rows := try_operand_of(value)) is not None:
         with step.node.context():
             return dequantize(rows)
@@ -85,6 +85,14 @@ def _make_array(value: Value, user: Node | None) -> Array:
     for each in step.inputs:
         deferral.finish_use(each)
     return array
+
+
+def _is_fp8_table(value: Value) -> bool:
+    """Whether it is held in FP8, and at most cast, scaled or turned since."""
+    step = value.step
+    if step is None:
+        return value.operand is not None
+    return step.name in _KEEP_TABLES and any(map(_is_fp8_table, step.inputs))
 
 
 def forget_step(value: Value) -> None:

@@ -1,6 +1,6 @@
 """Traces a user's function, whose arguments and results may be any pytrees."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jax_fp8 import compat
 from jax_fp8.array import from_operand, is_fp8_array, stand_in
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter import state
-from jax_fp8.rewriter.graph import Graph
+from jax_fp8.rewriter.graph import Graph, Var
 from jax_fp8.rewriter.state import Returned
 from jax_fp8.stand_ins import standing_in
 
@@ -36,6 +36,14 @@ class _Output(NamedTuple):
     """Stands for the jaxpr's output at this position."""
 
     position: int
+
+
+def _filled(leaves: Iterable[Any], outputs: Sequence[Any]) -> list[Any]:
+    found = [outputs[x.position] if isinstance(x, _Output) else x for x in leaves]
+    return [
+        from_operand(x, has_block=True, is_cache=True) if isinstance(x, Operand) else x
+        for x in found
+    ]
 
 
 class _Watched(NamedTuple):
@@ -81,24 +89,35 @@ class Traced:
         """The jaxpr's inputs. An Fp8Array is two: its data and its scale."""
         return jax.tree.leaves(self.inputs)
 
+    def variables(self, graph: Graph) -> dict[int, Var]:
+        """The input of the jaxpr's graph for each of `inputs`. An Fp8Array's is its data."""
+        found, position = {}, 0
+        for i, leaf in sorted(self.inputs.items()):
+            found[i] = graph.inputs[position]
+            position += 2 if is_fp8_array(leaf) else 1
+        return found
+
+    @property
+    def has_refs(self) -> bool:
+        """Whether the function uses a `jax.Ref` that outlives it."""
+        jaxpr = compat.open_jaxpr(self.jaxpr)[0]
+        variables = (*jaxpr.constvars, *jaxpr.invars)
+        return any(isinstance(var.aval, jax.ref.AbstractRef) for var in variables)
+
+    def result(self, outputs: Sequence[Any]) -> Any:
+        """The function's result from the jaxpr's outputs."""
+        return self.result_tree.unflatten(_filled(self.result_leaves, outputs))
+
     def finish(self, outputs: Sequence[Any]) -> Any:
-        """The function's result from the jaxpr's outputs. Changed arguments are updated."""
+        """The same, after updating the arguments that the function changed."""
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(outputs))
-        arrays = [
-            from_operand(x, has_block=True, is_cache=True) if isinstance(x, Operand) else x
-            for x in outputs
-        ]
-
-        def filled(leaf: Any) -> Any:
-            return arrays[leaf.position] if isinstance(leaf, _Output) else leaf
-
         for each in self.changed:
-            updated = each.tree.unflatten(map(filled, each.leaves.values()))
+            updated = each.tree.unflatten(_filled(each.leaves.values(), outputs))
             state.keep(each.original, updated, each.new_arrays, is_traced)
         # `jit` loses these changes too, but the function by itself would not have.
         for name in [] if is_traced else self._other_losses():
             state.warn_of_loss(name)
-        return self.result_tree.unflatten(map(filled, self.result_leaves))
+        return self.result(outputs)
 
     def _other_losses(self) -> list[str]:
         names = list(self.lost_entries)

@@ -1,0 +1,38 @@
+"""Quantizes a wide Llama-style checkpoint."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+
+import jax_fp8 as fp8
+from examples.llama_model import Config, Params, empty_cache, forward
+
+CALIBRATION_TOKENS, BATCH_TOKENS = 2048, 256
+
+
+def calibration_batches(encode: Callable[[str], Sequence[int]]) -> list[Sequence[int]]:
+    """Tokens of varied prose."""
+    tokens = encode(Path(__file__).with_name("calibration.txt").read_text("utf-8"))
+    starts = range(0, min(len(tokens), CALIBRATION_TOKENS), BATCH_TOKENS)
+    return [tokens[start : start + BATCH_TOKENS] for start in starts]
+
+
+def quantize(
+    config: Config, params: Params, dtype: str, batches: Sequence[Sequence[int]] | None = None
+) -> Params:
+    """The layers. With tokens to calibrate on, the head too."""
+
+    def inputs(tokens: Sequence[int]) -> tuple[Any, ...]:
+        return jnp.array(tokens), jnp.array(0), empty_cache(config, len(tokens), dtype)
+
+    head = f"{config.output_weight}.weight"
+    return fp8.quantize_params(
+        functools.partial(forward, config),
+        params,
+        *inputs([0]),
+        where=lambda c: batches is not None if c.path == head else c.default,
+        calibration=None if batches is None else map(inputs, batches),
+    )

@@ -1,0 +1,1 @@
+"""Choosing which weights to quantize, rounding them well, and measuring what that costs."""

@@ -1,0 +1,40 @@
+"""Arrays in NumPy, where a new shape costs no compilation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jax_fp8.array import Fp8Array, is_fp8_array, stored_order
+from jax_fp8.blocks import Block, Shape, inverse
+
+_PIECE = 1 << 18
+
+
+def logical_leaves(q: Fp8Array) -> tuple[np.ndarray, np.ndarray]:
+    """Views of the data and the scale, along the array's own axes."""
+    (data, scale), order = q.tree_flatten()[0], inverse(stored_order(q))
+    return np.asarray(data).transpose(order), np.asarray(scale).transpose(order)
+
+
+def spread(scales: np.ndarray, block: Block | None, shape: Shape) -> np.ndarray:
+    """The scales in f32, so that they broadcast to `shape`."""
+    scales = scales.astype(np.float32)
+    for axis, size in enumerate(block or ()):
+        if size is not None and 1 < scales.shape[axis] < shape[axis]:
+            scales = scales.take(np.arange(shape[axis]) // size, axis)
+    return scales
+
+
+def values_of(q: Fp8Array) -> np.ndarray:
+    """In f32."""
+    codes, scales = logical_leaves(q)
+    table = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
+    return table[codes.view(np.uint8)] * spread(scales, q.block, q.shape)
+
+
+def in_pieces(x: Any) -> Iterator[np.ndarray]:
+    """The elements in double precision, a cache's worth at a time."""
+    flat = (values_of(x) if is_fp8_array(x) else np.asarray(x)).reshape(-1)
+    dtype = np.complex128 if np.iscomplexobj(flat) else np.float64
+    return (flat[start : start + _PIECE].astype(dtype) for start in range(0, flat.size, _PIECE))

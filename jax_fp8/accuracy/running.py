@@ -1,0 +1,26 @@
+"""What a model and its arguments must be, for us to run it many times."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_fp8.rewriter.tracing import Traced, trace
+
+
+def require_values(tree: Any, feature: str) -> None:
+    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree)):
+        raise TypeError(
+            f"{feature} runs the model, and so needs the arrays' values. It cannot be used under "
+            "jit, vmap or eval_shape, or on abstract arrays."
+        )
+
+
+def trace_to_repeat(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+    traced = trace(fn, args, kwargs)
+    if traced.has_refs:
+        raise ValueError(
+            "the function uses a jax.Ref from outside, which each of our runs could change; "
+            "pass that state as an array, or make the Ref inside the function"
+        )
+    return traced

@@ -1,0 +1,78 @@
+"""Which steps feed which, across the edges of loops, branches and calls.
+
+A loop is followed for one step: what it carries out does not come round again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jax_fp8.rewriter.graph import Graph, Node, Var
+
+
+class Dataflow:
+    def __init__(self, graph: Graph) -> None:
+        self.graphs: list[Graph] = []
+        self.nodes: list[Node] = []
+        self.constants: dict[Var, Any] = {}
+        self._maker: dict[Var, Node] = {}
+        self._users: dict[Var, list[Node]] = defaultdict(list)
+        # The same value on the other side of a body's edge.
+        self._before: dict[Var, list[Var]] = defaultdict(list)
+        self._after: dict[Var, list[Var]] = defaultdict(list)
+        self._add(graph)
+
+    def _add(self, graph: Graph) -> None:
+        self.graphs.append(graph)
+        self.constants |= graph.constants
+        for node in graph.nodes:
+            if not node.bodies:
+                self.nodes.append(node)
+                self._maker |= dict.fromkeys(node.outputs, node)
+                for var in node.inputs:
+                    self._users[var].append(node)
+            elif node.name == "cond":
+                self._users[node.inputs[0]].append(node)
+            for body in node.bodies:
+                self._link((node.inputs[i] for i in body.args), body.graph.inputs)
+                self._add(body.graph)
+                if body.gives_results:
+                    self._link(body.graph.outputs, node.outputs)
+
+    def _link(self, sources: Iterable[Var], targets: Iterable[Var]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self._after[source].append(target)
+            self._before[target].append(source)
+
+    def downstream(self, start: Iterable[Var], passes: Callable[[Node], bool]) -> list[Node]:
+        """The steps that use these variables, and on from each step that `passes`."""
+        waiting, found = list(start), dict[Node, None]()
+        while waiting:
+            var = waiting.pop()
+            waiting += self._after[var]
+            for node in self._users[var]:
+                if node not in found:
+                    found[node] = None
+                    waiting += node.outputs if passes(node) else ()
+        return list(found)
+
+    def upstream(
+        self, start: Iterable[Var], follows: Callable[[Node], Iterable[Var]]
+    ) -> Iterator[Node | Var]:
+        """The steps that make these variables, and back through the inputs that `follows` gives.
+
+        It also yields each of the function's inputs and constants that it reaches.
+        """
+        waiting, seen = list(start), set[Var]()
+        while waiting:
+            var = waiting.pop()
+            if var in seen:
+                continue
+            seen.add(var)
+            if var in self._maker:
+                yield self._maker[var]
+                waiting += follows(self._maker[var])
+            elif self._before[var]:
+                waiting += self._before[var]
+            else:
+                yield var
