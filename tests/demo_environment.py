@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from examples import gpt2, gpt2_model, llama_model
 from jax_fp8 import _native
+from tests.accuracy.test_chat import write_chat_model
 from tests.checkpoints.files import quantization, write
 from tests.support import E4M3FN
 from tests.test_docs import ROOT
@@ -93,3 +94,10 @@ def test_llama(folder):
 
     assert "7 in FP8" in process.stderr
     assert process.stdout.startswith("Hello there") and process.stdout != "Hello there\n"
+
+
+def test_chat(tmp_path):
+    process = run(
+        "-m", "examples.llama", write_chat_model(tmp_path), "--chat", "--prompt=Hi", "--tokens=3"
+    )
+    assert "7 in FP8" in process.stderr and "tokens a second" in process.stderr

@@ -121,6 +121,20 @@ def launches():
     seen.update(_launch_counts() - before)
 
 
+@contextlib.contextmanager
+def compilations():
+    """Lists an entry for each program that XLA compiles within."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 def run_on_kernels(function, *args):
     """The result, having checked that one of our kernels made it."""
     with launches() as seen:

@@ -272,9 +272,9 @@ def test_report_prints_within_the_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "72")
     report = fp8.explain(reported_model)(X, W)
     lines = str(report).splitlines()
-    assert lines[0] == "3 of 5 dots fused"
+    assert lines[2] == "3 of 5 dots fused"
     assert max(map(len, lines)) <= 72
-    assert lines[2].startswith("3 ") and "<b>layer*" in str(report)
+    assert lines[5].startswith("3 ") and "<b>layer*" in str(report)
     assert "&lt;b&gt;layer*" in report._repr_html_() and "<b>" not in report._repr_html_()
 
 

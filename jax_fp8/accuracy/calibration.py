@@ -38,7 +38,7 @@ def calibrated(
             "calibration must be an iterable of tuples of arguments, such as [(x,) for x in xs]; "
             f"got {type(batches).__name__}"
         )
-    weights = [weight for weight in nearest if "dot" in weight.uses and math.prod(weight.shape)]
+    weights = [weight for weight in nearest if "dot" in weight.uses and 0 not in weight.shape]
     matrices = [Matrix(w, i) for w in weights for i in range(_entries(w))]
     passes = _passes([matrix for matrix in matrices if matrix.depth <= _MAX_DEPTH])
     if len(passes) > 1 and isinstance(batches, Iterator):

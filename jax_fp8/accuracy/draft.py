@@ -56,4 +56,4 @@ class Draft:
         leaves, tree = jax.tree.flatten(self._nearest)
         order = [self._order.index(axis) for axis in stored_order(self._nearest)]
         stored = [np.ascontiguousarray(x.transpose(order)) for x in (self._codes, self._scales)]
-        return tree.unflatten(map(placed_like, stored, leaves))
+        return jax.tree.unflatten(tree, map(placed_like, stored, leaves))

@@ -157,6 +157,8 @@ class _Walk(NamedTuple):
                 made = list(map(_shard, made, body.graph.inputs, node.params["in_specs"]))
             return self.run(body.graph, args, dict(zip(body.graph.inputs, made, strict=True)))
 
+        if node.name == "while":
+            return _while_loop(node, arrays, enter)
         inputs = [Value(v, Provenance(), 1, x) for v, x in zip(node.inputs, arrays, strict=True)]
         results = control.RULES[node.name](enter, Step(node, inputs, [None] * len(node.outputs)))
         return enter(node.bodies[0], arrays) if results is None else results
@@ -191,6 +193,26 @@ class _Walk(NamedTuple):
         columns = _numbers(labels.columns, batch, contraction.free(side, labels.columns.ndim))
         sizes = None if use.factors.group_sizes is None else values[use.factors.group_sizes]
         jax.debug.callback(functools.partial(self.observer, weight), inputs, rows, columns, sizes)
+
+
+def _while_loop(node: Node, arrays: Sequence[Any], enter: control.Enter) -> list[Any]:
+    """Under vmap the predicate has an entry for each of the carry's, and those that are done stay."""
+    test, body = node.bodies
+
+    def run(part: Body, carry: list[Any]) -> list[Any]:
+        return enter(part, [*(arrays[i] for i in part.args[: part.carried.start]), *carry])
+
+    def one_step(carry: list[Any]) -> list[Any]:
+        if not test.graph.outputs[0].shape:
+            return run(body, carry)
+        (goes,) = run(test, carry)
+        return [
+            lax.select(lax.broadcast_in_dim(goes, new.shape, range(goes.ndim)), new, old)
+            for new, old in zip(run(body, carry), carry, strict=True)
+        ]
+
+    initial = [arrays[body.args[i]] for i in body.carried]
+    return lax.while_loop(lambda carry: jnp.any(run(test, carry)[0]), one_step, initial)
 
 
 def _wide_operand(node: Node, side: int, values: Mapping[Var, Any]) -> Array:

@@ -17,7 +17,7 @@ SUMS = ("add", "add_any", "sub")
 def find_adapters(flow: Dataflow, uses: Uses) -> set[Var]:
     """Both factors of `a @ b`, and of `x @ a @ b` where that is added to another product."""
     adapters = set()
-    for node, found in uses.in_dot.items():
+    for node, found in uses.near_dot.items():
         down = found[0]
         if {use.side for use in found} == {LHS, RHS}:
             if multiplies_low_rank(down.factors):
@@ -25,9 +25,9 @@ def find_adapters(flow: Dataflow, uses: Uses) -> set[Var]:
             continue
         inputs = down.factors.depth()
         steps = flow.downstream(node.outputs, is_linear)
-        if not all(is_linear(step) or step in uses.in_dot for step in steps):
+        if not all(is_linear(step) or step in uses.near_dot for step in steps):
             continue
-        for up in (use for step in steps for use in uses.in_dot.get(step, ())):
+        for up in (use for step in steps for use in uses.near_dot.get(step, ())):
             is_low_rank = _is_low_rank(inputs, up.factors.depth(), up.factors.width(up.side))
             if is_low_rank and _joins_another_product(flow, up.node):
                 adapters |= {down.weight, up.weight}

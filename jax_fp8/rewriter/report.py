@@ -77,7 +77,8 @@ class Report:
 
     @property
     def multiply_adds(self) -> int:
-        return sum(each.multiply_adds or 0 for each in (*self.dots, *self.heavy_steps))
+        in_dots = sum(dot.multiply_adds for dot in self.dots)
+        return in_dots + sum(step.multiply_adds or 0 for step in self.heavy_steps)
 
     @property
     def fp8_share(self) -> float:
@@ -114,6 +115,7 @@ class Report:
             dot = dots[0]
             scales = zip(("lhs", "rhs"), dot.scales, strict=True)
             notes = {
+                "kernel": dot.kernel or "XLA",
                 "name": name,
                 "scales": "; ".join(f"{side} {scale}" for side, scale in scales if scale),
                 "epilogue": " ".join(dot.epilogue),
@@ -121,9 +123,9 @@ class Report:
             }
             operands = " x ".join(map(_array, dot.formats, dot.shapes))
             share = _percent(self._share_of(dots))
-            cells = [str(len(dots)), _place(dot.source), operands, share, dot.kernel or "XLA"]
+            cells = [str(len(dots)), _place(dot.source), operands, share]
             rows.append(Row(cells, [f"{label}: {text}" for label, text in notes.items() if text]))
-        return Table(("#", "dot", "operands", "work", "kernel"), rows)
+        return Table(("#", "dot", "operands", "work"), rows)
 
     def _weight_table(self) -> Table:
         groups = _alike([weight for weight in self.weights if weight.reason], "path")

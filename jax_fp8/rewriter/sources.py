@@ -244,7 +244,16 @@ def _move(step: Step) -> list[Operand]:
         advice = "join only arrays of one FP8 format, or make a cache with jax_fp8.quantize_cache"
         data = _of_one_format(step.inputs, advice)
     indices = [array_of(value) for value in step.inputs[count:]]
+    if indices and data[0].data.ndim == 2 and step.inputs[0].provenance.is_input:
+        data = [_tied_to(data[0], indices)]
     return movement.move_operands(step.node.eqn, data, indices)
+
+
+def _tied_to(table: Operand, indices: Sequence[Array]) -> Operand:
+    """XLA's CPU backend looks FP8 up as f16, and in a loop would widen the table beforehand."""
+    if not any(isinstance(index, jax.core.Tracer) for index in indices):
+        return table
+    return table.replace(data=jax.lax.optimization_barrier((table.data, indices))[0])
 
 
 def _scale(step: Step) -> Operand:

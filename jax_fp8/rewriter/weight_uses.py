@@ -107,6 +107,8 @@ class Uses:
         self.kinds: dict[Var, set[str]] = defaultdict(set)
         self.dots: dict[Var, list[DotUse]] = {}
         self.in_dot: dict[Node, list[DotUse]] = {}
+        # The same, with the weights that were scaled or otherwise altered on the way.
+        self.near_dot: dict[Node, list[DotUse]] = {}
         # The axes of the vectors that a table's first lookup takes.
         self.vector_axes: dict[Var, tuple[int, ...]] = {}
         self.first_other: dict[Var, Node] = {}
@@ -170,7 +172,9 @@ class Uses:
                 kept = view.weight_axes(contraction.free(side, len(view.axes)))
                 is_weight = inner and not view.altered
                 self.kinds[view.weight].add("dot" if is_weight else "other")
+                use = DotUse(view.weight, node, factors, side, tuple(sorted(inner)), kept)
+                if inner:
+                    self.near_dot.setdefault(node, []).append(use)
                 if is_weight:
-                    use = DotUse(view.weight, node, factors, side, tuple(sorted(inner)), kept)
                     self.dots.setdefault(view.weight, []).append(use)
                     self.in_dot.setdefault(node, []).append(use)

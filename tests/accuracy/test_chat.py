@@ -1,0 +1,125 @@
+"""The Llama example's chat, on a small random model."""
+
+import functools
+import io
+import itertools
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import jax_fp8 as fp8
+from examples import chat, llama, llama_model, quantizing
+from examples.chat_template import ChatTemplate
+from tests.support import compilations, launches
+
+SETTINGS = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+}
+CONFIG = llama_model.Config.from_json(SETTINGS)
+TEMPLATE = """\
+{{ bos_token }}{% for message in messages %}
+{% if message.content == "no" %}{{ raise_exception("not that") }}{% endif %}
+[{{ message.role }}]{{ message.content }}
+{% endfor %}
+{% if add_generation_prompt %}[assistant]{% endif %}"""
+
+
+def write_chat_model(folder):
+    """With a token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(SETTINGS))
+    special = {"bos_token": {"content": "^"}, "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE, **special})
+    )
+    save_file(llama_model.random_tensors(SETTINGS), folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_chat_model(tmp_path)
+
+
+def test_any_prompt_takes_the_same_two_programs():
+    tensors = {name: jnp.asarray(5 * x) for name, x in llama_model.random_tensors(SETTINGS).items()}
+    decoder = chat.Decoder(CONFIG, tensors, 200, "float32", fp8_cache=False)
+    text = np.random.default_rng(0).integers(0, 256, 200).tolist()
+    # Each shares some of the cache with the one before. The last fills it.
+    prompts = [text[:1], text[:64], text[:65], text[:40] + text[:100], text[:30], text[:198]]
+    with compilations() as seen:
+        answers = [list(itertools.islice(decoder.generate(prompt), 5)) for prompt in prompts]
+    assert not seen and list(map(len, answers)) == [5, 5, 5, 5, 5, 3]
+    whole = jax.jit(functools.partial(llama_model.forward, CONFIG))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tokens = np.resize(prompt + answer, 256)
+        logits, _ = whole(tensors, tokens, 0, llama_model.empty_cache(CONFIG, 256, "float32"))
+        assert logits.argmax(-1)[len(prompt) - 1 :][: len(answer)].tolist() == answer
+
+
+def test_a_conversation(model, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\nAnd then?\n" + "long " * 10))
+    with launches() as seen:
+        llama.main([model, "--chat", "--tokens=4", "--context=100"])
+    errors = capsys.readouterr().err
+    assert "7 in FP8" in errors and "the oldest turn is forgotten" in errors
+    counts = re.findall(r"\[(\d+) tokens of prompt in .* then 3 at [\d.]+ tokens a second]", errors)
+    assert len(counts) == 3 and int(counts[0]) == len("^[user]Hello\n[assistant]") < int(counts[1])
+    assert seen["write"] and seen["attention_stream"] and seen["stream_nk"]
+
+
+def test_an_answer_streams_whole_characters_and_stops_at_the_end(model, capsys):
+    tokenizer, shown = llama.load_tokenizer(model), []
+
+    class Scripted:
+        capacity = 100
+
+        def generate(self, prompt):
+            for token in tokenizer.encode("aé!b").ids:
+                yield token
+                shown.append(capsys.readouterr().out)
+
+    chat.Chat(Scripted(), tokenizer, ChatTemplate(model), tokenizer.encode("!").ids).answer("Hi", 9)
+    assert shown == ["a", "", "é"] and capsys.readouterr().out == "\n"
+
+
+def test_calibration_takes_the_head_too(model):
+    params = fp8.load(model, "float32")
+    batches = quantizing.calibration_batches(lambda text: list(text.encode()))
+    assert sum(map(len, batches)) == quantizing.CALIBRATION_TOKENS
+    quantized = quantizing.quantize(CONFIG, params, "float32", batches[:1])
+    assert isinstance(quantized["lm_head.weight"], fp8.Fp8Array)
+
+
+def test_a_template_in_its_own_file(model, tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(SystemExit, match="has no chat template"):
+        llama.main([model, "--chat"])
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
+    assert ChatTemplate(model).render([{"role": "user", "content": "é"}]) == "[user]é\n[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"), [("no", "template says: not that"), ("x" * 99, "raise --context")]
+)
+def test_messages_that_cannot_be_answered(model, prompt, message):
+    with pytest.raises(SystemExit, match=message):
+        llama.main([model, "--chat", "--context=64", "--prompt", prompt])
