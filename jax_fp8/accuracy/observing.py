@@ -196,7 +196,7 @@ class _Walk(NamedTuple):
 
 
 def _while_loop(node: Node, arrays: Sequence[Any], enter: control.Enter) -> list[Any]:
-    """Under vmap the predicate has an entry for each of the carry's, and those that are done stay."""
+    """Under vmap each entry of the carry has its own predicate, and stays once that is false."""
     test, body = node.bodies
 
     def run(part: Body, carry: list[Any]) -> list[Any]:
