@@ -70,20 +70,25 @@ class Chat:
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def _prompt(self) -> list[int]:
-        """Forgets the oldest turns, if that is the only way to fit."""
+    def _prompt(self, message: Message, limit: int) -> list[int]:
+        """Forgets the oldest turns, to leave room for an answer."""
         capacity = self._decoder.capacity
-        while len(tokens := self._encode(self._template.render(self._messages))) >= capacity:
-            if len(self._messages) == 1:
-                raise ValueError(f"the message takes {len(tokens)} tokens; raise --context")
+
+        def encoded(earlier: Sequence[Message]) -> list[int]:
+            return self._encode(self._template.render([*earlier, message]))
+
+        if (needed := len(encoded([]))) >= capacity:
+            raise ValueError(f"the message takes {needed} tokens; raise --context")
+        room = capacity - min(limit, capacity // 2)
+        while len(tokens := encoded(self._messages)) > room and self._messages:
             print("(The context is full, so the oldest turn is forgotten.)", file=sys.stderr)
             del self._messages[:2]
         return tokens
 
     def answer(self, text: str, limit: int) -> None:
         """Prints it as it comes, and then how fast it came."""
-        self._messages.append({"role": "user", "content": text})
-        prompt, times = self._prompt(), [time.perf_counter()]
+        message = {"role": "user", "content": text}
+        prompt, times = self._prompt(message, limit), [time.perf_counter()]
         tokens, shown = [], ""
         for token in itertools.islice(self._decoder.generate(prompt), limit):
             times.append(time.perf_counter())
@@ -95,7 +100,10 @@ class Chat:
             print(whole[len(shown) :], end="", flush=True)
             shown = whole
         print(flush=True)
-        self._messages.append({"role": "assistant", "content": shown})
+        self._messages += [message, {"role": "assistant", "content": shown}]
+        if token not in self._ends:
+            flag = "--tokens" if len(tokens) == limit else "--context"
+            print(f"(The answer was cut off; raise {flag}.)", file=sys.stderr)
         summary = f"{len(prompt)} tokens of prompt in {times[1] - times[0]:.2f} s"
         if steps := len(times) - 2:
             summary += f", then {steps} at {steps / (times[-1] - times[1]):.1f} tokens a second"

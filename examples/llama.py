@@ -90,10 +90,16 @@ def talk(args: argparse.Namespace) -> None:
     capacity = min(args.context, settings.get("max_position_embeddings", args.context))
     decoder = Decoder(config, params, capacity, args.dtype, args.cache == "fp8")
     chat = Chat(decoder, tokenizer, template, end_tokens(settings))
-    if args.prompt is None:
-        print("Type a message on each line. Ctrl-D ends the chat.", file=sys.stderr)
-    for message in typed_messages() if args.prompt is None else [args.prompt]:
-        chat.answer(message, args.tokens or 512)
+    limit = args.tokens or 512
+    if args.prompt is not None:
+        chat.answer(args.prompt, limit)
+        return
+    print("Type a message on each line. Ctrl-D ends the chat.", file=sys.stderr)
+    for message in typed_messages():
+        try:
+            chat.answer(message, limit)
+        except ValueError as error:  # The conversation so far is as it was.
+            print(f"error: {error}", file=sys.stderr)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from examples import gpt2, gpt2_model, llama_model
 from jax_fp8 import _native
-from tests.accuracy.test_chat import write_chat_model
+from tests.accuracy.test_chat import SETTINGS, write_chat_model
 from tests.checkpoints.files import quantization, write
 from tests.support import E4M3FN
 from tests.test_docs import ROOT
@@ -73,17 +73,7 @@ def test_gpt2_names_a_missing_file(folder):
 
 
 def test_llama(folder):
-    settings = {
-        "model_type": "llama",
-        "vocab_size": 256,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
-    }
+    settings = SETTINGS | {"tie_word_embeddings": True}
     weights, scales = llama_model.random_tensors(settings), {}
     for name in [name for name in weights if "_proj" in name]:
         weights[name] = (weights[name] * 64).astype(E4M3FN)

@@ -24,6 +24,8 @@ from jax_fp8.tables import Row, Table, as_html, as_text
 Metric = Callable[[Any, Any], Any]
 
 _ROWS_SHOWN = 12
+# Models mask a logit with -10000 or less, which bf16 rounds to this.
+_MASKED = -9984
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _newly_quantized(params: Any, params8: Any) -> dict[int, Fp8Array]:
 
 
 def relative_error(expected: Any, actual: Any) -> float:
-    """An infinity that both have, such as a masked logit, is no error."""
+    """An infinity or a masked logit that both have would hide all else, and is left out."""
     expected, actual = (jax.tree.leaves(x, is_leaf=is_fp8_array) for x in (expected, actual))
     pairs = [(a, b) for a, b in zip(expected, actual, strict=True) if _has_numbers(a)]
     if not pairs:
@@ -103,8 +105,8 @@ def relative_error(expected: Any, actual: Any) -> float:
     difference = size = 0.0
     for pair in pairs:
         for a, b in zip(*map(on_host.in_pieces, pair), strict=True):
-            is_same_infinity = np.isinf(a) & (a == b)
-            a, b = a[~is_same_infinity], b[~is_same_infinity]
+            is_masked = (a == b) & (np.isinf(a) | (a.real <= _MASKED))
+            a, b = a[~is_masked], b[~is_masked]
             with np.errstate(invalid="ignore"):
                 difference += float(np.linalg.norm(a - b)) ** 2
             size += float(np.linalg.norm(a)) ** 2

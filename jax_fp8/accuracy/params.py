@@ -55,7 +55,7 @@ def quantize_params(
     paths, leaves, tree = named_leaves(params)
     weights = find_weights(trace(fn, (params, *args), kwargs), paths, selection_version)
     chosen = choose([each for each in weights if lookup_tables or "dot" in each.uses], where)
-    if where is None and calibration is None and max_error is None:
+    if calibration is None and max_error is None:
         warn_of_copied_tables(chosen, weights)
 
     quantized = {weight: rounded_to_nearest(weight, spec, prepack) for weight in chosen}

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from jax_fp8.formats import is_floating
+from jax_fp8.rewriter.equations import ALL_DOTS
 from jax_fp8.rewriter.graph import Graph, Node, Var
 
 
@@ -55,6 +57,22 @@ class Dataflow:
                     found[node] = None
                     waiting += node.outputs if passes(node) else ()
         return list(found)
+
+    def dots_behind(self, variables: Iterable[Var]) -> list[Node]:
+        """The nearest dots that give these their values. Indices and masks are not followed."""
+
+        def floating(variables: Iterable[Var]) -> list[Var]:
+            return [var for var in variables if is_floating(var.dtype)]
+
+        found = self.upstream(
+            floating(variables), lambda node: () if node.name in ALL_DOTS else floating(node.inputs)
+        )
+        return [each for each in found if isinstance(each, Node) and each.name in ALL_DOTS]
+
+    def origins(self, var: Var, moves: Callable[[Node], bool]) -> list[Node]:
+        """The steps that make the variable's elements, behind those that `moves` passes over."""
+        found = self.upstream([var], lambda node: node.inputs[:1] if moves(node) else ())
+        return [each for each in found if isinstance(each, Node) and not moves(each)]
 
     def upstream(
         self, start: Iterable[Var], follows: Callable[[Node], Iterable[Var]]

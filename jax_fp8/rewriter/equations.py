@@ -12,6 +12,8 @@ from jax_fp8.primitives.contraction import DOTS
 
 SCALED_DOTS: tuple[str, ...] = ("scaled_dot", "scaled_matmul_wrapper")
 ALL_DOTS: tuple[str, ...] = (*DOTS, *SCALED_DOTS, "fp8_dot", "fp8_gemm")
+CONVOLUTION = "conv_general_dilated"
+PRODUCTS = (*ALL_DOTS, CONVOLUTION)
 WRITES = ("dynamic_update_slice", "scatter")
 # Calls that have derivative rules of their own.
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")

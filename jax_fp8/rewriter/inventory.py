@@ -3,6 +3,7 @@
 Nothing tells `explain` which arguments are parameters. It reads that from the products.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +15,13 @@ from jax_fp8.primitives.contraction import LHS, RHS
 from jax_fp8.rewriter import adapters, casting, selection
 from jax_fp8.rewriter.attention_pattern import find_patterns
 from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.equations import ALL_DOTS, WRITES
+from jax_fp8.rewriter.equations import ALL_DOTS, CONVOLUTION, PRODUCTS, WRITES
 from jax_fp8.rewriter.graph import Graph, Node, Var
 from jax_fp8.rewriter.report import WeightReport
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.tracing import Traced
-from jax_fp8.rewriter.weight_uses import Uses, factors_of, looks_up, only_moves
-from jax_fp8.rewriter.work import CONVOLUTION, size_of
-
-_PRODUCTS = (*ALL_DOTS, CONVOLUTION)
+from jax_fp8.rewriter.weight_uses import Uses, factors_of, looks_up
+from jax_fp8.rewriter.work import size_of
 
 _NOT_QUANTIZED = "it was not quantized; see quantize_params"
 _CLOSED_OVER = "the function closes over it; pass it as an argument, for quantize_params to find"
@@ -55,14 +54,17 @@ class Inventory:
     ) -> None:
         self._settings, self._flow = settings, Dataflow(graph)
         self._arrays = _arguments(graph, traced, arguments) | _constants(self._flow.constants)
-        self._attention = {
-            dot for each in self._flow.graphs for p in find_patterns(each) for dot in p.dots
-        }
+        patterns = [pattern for each in self._flow.graphs for pattern in find_patterns(each)]
+        # Each dot that looks like attention's, with the one that makes its scores.
+        self._attention = {dot: pattern.dots[0] for pattern in patterns for dot in pattern.dots}
         self._activations: set[Var] = set()
         # The weights behind each product.
         self._weights_of: dict[Node, set[Var]] = {}
         self._merging = set(filter(self._merges_an_adapter, self._flow.nodes))
-        for node in self._flow.nodes:
+        self._container_sizes = Counter(filter(None, (x.container for x in self._arrays.values())))
+        # Those in which a weight has been found.
+        self._parameter_trees: set[Any] = set()
+        for node in sorted(self._flow.nodes, key=lambda node: node in self._attention):
             self._read_step(node)
         others = [var for var in self._arrays if var not in self._activations]
         self._uses = Uses(graph, [var for var in others if is_wide(var.dtype)])
@@ -70,7 +72,8 @@ class Inventory:
 
     def weights(self) -> list[WeightReport]:
         # A constant is a new variable in each call that closes over it.
-        once = {id(self._arrays[var].value): var for var in self._reasons}
+        arrays = {var: self._arrays[var] for var in self._reasons}
+        once = {id(x.value) if x.is_closed_over else var: var for var, x in arrays.items()}
         return [self._describe(var) for var in once.values()]
 
     def advice(self) -> dict[Node, str]:
@@ -78,7 +81,9 @@ class Inventory:
         advice = {}
         for node, found in self._weights_of.items():
             weights = [var for var in self._reasons if var in found]
-            if node in self._attention:
+            weights.sort(key=lambda var: -size_of(var.shape))
+            scorer = self._attention.get(node)
+            if scorer is not None and not found and not self._weights_of[scorer]:
                 advice[node] = _ATTENTION
             elif not weights:
                 factors = factors_of(node)
@@ -96,7 +101,7 @@ class Inventory:
     def _read_step(self, node: Node) -> None:
         if node.name in WRITES:
             self._activations |= self._made_of(node.inputs[:1]) or set()
-        if node.name not in _PRODUCTS:
+        if node.name not in PRODUCTS:
             return
         factors = factors_of(node)
         if node.name == "fp8_gemm":
@@ -105,7 +110,9 @@ class Inventory:
             operands = list(node.inputs[:2] if factors is None else factors.operands)
         sides = [self._made_of([var]) or set() for var in operands]
         if node in self._attention:
-            weights = set()
+            # A router's softmax looks like attention, but its keys are among the parameters.
+            arrays = (sides[LHS] | sides[RHS]) - self._activations
+            weights = {v for v in arrays if self._arrays[v].container in self._parameter_trees}
         elif node.name == CONVOLUTION:
             weights = sides[RHS]
         elif node in self._merging:
@@ -113,16 +120,18 @@ class Inventory:
         else:
             weights = max(sides[RHS], sides[LHS], key=self._likeness_to_weights)
         containers = {self._arrays[var].container for var in weights} - {None}
+        self._parameter_trees |= containers
         rest = (sides[LHS] | sides[RHS]) - weights
         beside = {var for var in rest if self._arrays[var].container in containers}
         self._weights_of[node] = weights | beside
         self._activations |= rest - beside
 
-    def _likeness_to_weights(self, side: set[Var]) -> tuple[bool, ...]:
+    def _likeness_to_weights(self, side: set[Var]) -> tuple[int, ...]:
         """Where both operands are alike, the right one is the weight."""
         arrays = [self._arrays[var] for var in side]
         are_held = all(each.container is not None or each.is_closed_over for each in arrays)
-        return bool(side), are_held, any(is_fp8(var.dtype) for var in side)
+        company = max((self._container_sizes[each.container] for each in arrays), default=0)
+        return bool(side), are_held, any(is_fp8(var.dtype) for var in side), company * are_held
 
     def _made_of(self, variables: Sequence[Var]) -> set[Var] | None:
         """The arrays from which these are computed. None if by a product or a lookup."""
@@ -146,7 +155,7 @@ class Inventory:
         for step in self._flow.downstream(node.outputs, adapters.is_linear):
             if step.name in adapters.SUMS and step.inputs[0].shape == step.inputs[1].shape:
                 is_to_weight = any(map(self._is_stored, step.inputs))
-                users = self._flow.downstream(step.outputs, only_moves)
+                users = self._flow.downstream(step.outputs, adapters.is_linear)
                 if is_to_weight and any(user.name in ALL_DOTS for user in users):
                     return all(map(self._is_stored, factors.operands))
         return False
@@ -210,7 +219,7 @@ class Inventory:
 
 
 def _gives_activations(node: Node) -> bool:
-    return node.name in _PRODUCTS or node.name == "fp8_attention" or looks_up(node)
+    return node.name in PRODUCTS or node.name == "fp8_attention" or looks_up(node)
 
 
 def _arguments(graph: Graph, traced: Traced, arguments: tuple[Any, Any]) -> dict[Var, _Array]:

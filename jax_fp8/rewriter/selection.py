@@ -10,7 +10,7 @@ from jax_fp8.rewriter.weight_uses import Uses
 VERSIONS = (1, 2)
 
 TIED = "its rows are also looked up, and rounding a tied table costs far more than a layer"
-ROUTER = "it is a router, and rounding it would send tokens to other experts"
+ROUTER = "it scores a choice as a router does, and rounding it would change what is chosen"
 ADAPTER = "it is a factor of a low-rank adapter, which is too small for FP8 to pay"
 
 

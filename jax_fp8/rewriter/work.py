@@ -10,10 +10,10 @@ from jax.extend.core import jaxprs_in_params
 from jax_fp8 import compat
 from jax_fp8.blocks import other_axes, permuted
 from jax_fp8.primitives.contraction import RHS
+from jax_fp8.rewriter.equations import CONVOLUTION
 from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.report import HeavyStep
 
-CONVOLUTION = "conv_general_dilated"
 # How much work these are depends on the library that runs them.
 _UNCOUNTED = ("fft", "cholesky", "triangular_solve", "lu", "geqrf", "qr", "svd", "eigh", "eig")
 

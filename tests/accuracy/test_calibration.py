@@ -158,17 +158,20 @@ def test_however_the_weight_is_used(name):
 
 def test_sharded_weights_stay_where_they_are(mesh):
     def model(p, xs):
-        return (
-            scanned(p, xs) + xs @ p["w"][jnp.array([0, 1, 2])]
-            if mesh.are_all_axes_auto
-            else scanned(p, xs)
-        )
+        return scanned(p, xs) + xs @ p["w"].at[jnp.arange(3)].get() + xs[0] @ p["w"][0]
 
     def make(seed):
         return (jax.device_put(each_its_own(seed)[0], jax.P(None, "y")),)
 
     params = jax.device_put(weights(w=(3, D, H)), jax.P(None, None, "x"))
     assert calibrate(model, params, make)["w"].sharding.spec == jax.P(None, None, "x")
+
+
+def test_shard_map_on_the_present_mesh(mesh):
+    specs = {"w": jax.P(None, "x")}, jax.P("y")
+    model = jax.shard_map(dense, in_specs=specs, out_specs=jax.P("y", "x"))
+    params = jax.device_put(weights(w=(D, H)), specs[0])
+    calibrate(model, params, lambda seed: (jax.device_put(inputs(seed), specs[1]),))
 
 
 @pytest.mark.parametrize("model", models.MIXTURES[:3])

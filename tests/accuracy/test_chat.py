@@ -76,11 +76,12 @@ def test_any_prompt_takes_the_same_two_programs():
 
 
 def test_a_conversation(model, monkeypatch, capsys):
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\nAnd then?\n" + "long " * 10))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n\nno\nAnd then?\n" + "long " * 10))
     with launches() as seen:
         llama.main([model, "--chat", "--tokens=4", "--context=100"])
     errors = capsys.readouterr().err
     assert "7 in FP8" in errors and "the oldest turn is forgotten" in errors
+    assert "error: the model's chat template" in errors and "cut off; raise --tokens" in errors
     counts = re.findall(r"\[(\d+) tokens of prompt in .* then 3 at [\d.]+ tokens a second]", errors)
     assert len(counts) == 3 and int(counts[0]) == len("^[user]Hello\n[assistant]") < int(counts[1])
     assert seen["write"] and seen["attention_stream"] and seen["stream_nk"]

@@ -74,11 +74,12 @@ def test_a_metric_and_keyword_arguments(params8):
     assert result.error == pytest.approx(expected, rel=1e-3)
 
 
-def test_masked_logits_are_no_error_and_a_nan_ranks_first(params8):
+@pytest.mark.parametrize("mask", [-jnp.inf, -1e4, -1e9])
+def test_masked_logits_hide_no_error_and_a_nan_ranks_first(params8, mask):
     def masked(p, x):
-        return model(p, x)["y"].at[:, 0].set(-jnp.inf)
+        return model(p, x)["y"].at[:, 0].set(mask)
 
-    assert 0 < fp8.compare(masked, PARAMS, params8, X).error < 0.05
+    assert 0.01 < fp8.compare(masked, PARAMS, params8, X).error < 0.05
     broken = params8 | {"quiet": fp8.quantize(PARAMS["quiet"].at[1, 1].set(jnp.nan))}
     result = fp8.compare(masked, PARAMS, broken, X)
     assert np.isnan(result.error) and result.weights[0].path == "quiet"

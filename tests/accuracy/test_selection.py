@@ -77,6 +77,55 @@ def test_other_narrow_layers_are_quantized(model):
     assert in_fp8(fp8.quantize_params(model, LORA, X)) == {"w", "a", "b"}
 
 
+ADAPTED = {
+    "with biases": lambda p, x: x @ p["w"] + ((x @ p["a"] + 1) @ p["b"] + x[0, :1]),
+    "added to a slice": lambda p, x: (x @ p["w"]).at[:8].add(x[:8] @ p["a"] @ p["b"]),
+    "as one matrix": lambda p, x: x @ p["w"] + x @ (p["a"] @ p["b"]),
+}
+
+
+@pytest.mark.parametrize("form", ADAPTED)
+def test_other_forms_of_adapter(form):
+    assert in_fp8(fp8.quantize_params(ADAPTED[form], LORA, X)) == {"w"}
+
+
+def test_narrow_layers_on_a_residual_are_no_adapters():
+    def model(p, x):
+        x = x @ p["first"]
+        x += (jax.nn.silu(x @ p["gate"]) * (x @ p["up"])) @ p["down"] + x @ p["beside"]
+        x += x @ p["u"] @ p["v"]
+        return x + jnp.tanh(x) @ p["last"]
+
+    square = dict.fromkeys(["first", "beside", "last"], (D, D))
+    params = weights(**square, gate=(D, 8), up=(D, 8), down=(8, D), u=(D, 8), v=(8, D))
+    assert in_fp8(fp8.quantize_params(model, params, X)) == set(params)
+
+
+def beam_search(p, x):
+    def step(beams, _):
+        tokens, scores, state = beams
+        state += p["table"][tokens] @ p["w"]
+        scores, best = lax.top_k((state @ p["head"] + scores[:, None]).ravel(), len(x))
+        return (best % 10, scores, state[best // 10]), best
+
+    return lax.scan(step, (TOKENS % 10, x[:, 0], x), length=3)[1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        beam_search,
+        lambda p, x: lax.top_k(jnp.tanh(x @ p["w"]) @ p["head"], 5),
+        lambda p, x: jnp.where((h := x @ p["w"]) >= x, h, 0) * (x @ p["head"]).sum(),
+        jax.grad(lambda p, x: ((x @ p["w"]).max(0) @ p["head"]).sum() ** 2, 1),
+    ],
+    ids=["a beam search", "a classifier's top five", "a threshold", "a max-pool's gradient"],
+)
+def test_other_choices_are_no_routers(model):
+    params = weights(table=(10, D), w=(D, D), head=(D, 10))
+    assert in_fp8(fp8.quantize_params(model, params, X)) == {"w", "head"}
+
+
 @pytest.mark.parametrize(
     ("model", "params"), [(models.dense_mixture, MIXTURE), (models.separate_lora, LORA)]
 )
@@ -125,6 +174,8 @@ def test_a_head_that_is_a_copy_of_the_table_is_told(turned):
     params = {"table": table, "head": table.T if turned else table.copy()}
     with pytest.warns(UserWarning, match="head is a copy of the table table.*calibration="):
         assert in_fp8(fp8.quantize_params(model, params, TOKENS)) == {"head"}
+    with pytest.warns(UserWarning, match="head is a copy"):
+        fp8.quantize_params(model, params, TOKENS, where=lambda c: c.default)
     fp8.quantize_params(model, params | {"head": params["head"].at[5, 5].add(1)}, TOKENS)
 
 

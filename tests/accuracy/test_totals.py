@@ -18,6 +18,24 @@ def reasons(report):
     return {weight.path: weight.reason for weight in report.weights}
 
 
+def softmax_mixture(p, x):
+    """It has the steps of attention."""
+    scores = x @ p["a"]
+    gates = jax.nn.softmax(jnp.where(scores < lax.top_k(scores, 2)[0][:, 1:], -jnp.inf, scores))
+    return jnp.einsum("te,eth->th", gates, jnp.einsum("td,edh->eth", x, p["b"]))
+
+
+def test_a_merged_adapters_dot_gives_the_bases_reason():
+    assert "`add` at" in explained(models.merged_lora, LORA, X).dots[1].reason
+
+
+def test_a_batch_in_a_dict_is_no_weight():
+    def model(p, batch):
+        return jax.vmap(lambda x: p["v"] @ jnp.tanh(p["w"] @ x))(batch["x"])
+
+    assert reasons(fp8.explain(model)(TIED, {"x": X})).keys() == {"v", "w"}
+
+
 def test_totals_come_first():
     report = explained(tied, TIED, TOKENS)
     layers, table = 2 * (D * D + 4 * D), 100 * D * 4
@@ -71,6 +89,8 @@ def test_convolutions_are_counted():
     ("model", "params", "expected"),
     [
         (models.dense_mixture, MIXTURE, {"a": "router", "b": ""}),
+        (models.gathered_mixture, MIXTURE, {"a": "router", "b": ""}),
+        (softmax_mixture, MIXTURE, {"a": "router", "b": ""}),
         (models.separate_lora, LORA, {"w": "", "a": "adapter", "b": "adapter"}),
         (models.merged_lora, LORA, {"w": "`add` at models.py", "a": "adapter", "b": "adapter"}),
         (lambda p, x: x @ jnp.tanh(p["w"]), LORA, {"w": "`tanh` at"}),
@@ -84,6 +104,7 @@ def test_each_wide_weight_has_its_reason(model, params, expected):
         path: text.replace(f"{models.__file__[:-9]}", "") for path, text in reasons(report).items()
     }
     assert found.keys() == expected.keys()
+    assert not any("attention" in dot.reason for dot in report.dots)
     for path, text in expected.items():
         assert text in found[path] and bool(text) == bool(found[path])
         assert not text or path in str(report)
