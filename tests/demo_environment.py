@@ -11,11 +11,10 @@ import subprocess
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from examples import gpt2, gpt2_model, llama_model
 from jax_fp8 import _native
-from tests.accuracy.test_chat import SETTINGS, write_chat_model
+from tests.accuracy.test_chat import SETTINGS, write_byte_tokenizer, write_chat_model
 from tests.checkpoints.files import quantization, write
 from tests.support import E4M3FN
 from tests.test_docs import ROOT
@@ -35,12 +34,7 @@ def run(*args, check=True):
 
 @pytest.fixture
 def folder(tmp_path):
-    """With a tokenizer of GPT-2's kind, which has a token for each byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write_byte_tokenizer(tmp_path)
     return tmp_path
 
 

@@ -42,7 +42,8 @@ def calibrated(
     matrices = [Matrix(w, i) for w in weights for i in range(_entries(w))]
     passes = _passes([matrix for matrix in matrices if matrix.depth <= _MAX_DEPTH])
     if len(passes) > 1 and isinstance(batches, Iterator):
-        batches = list(batches)
+        # A loader may fill one NumPy array again for each batch.
+        batches = [jax.tree.map(_own_copy, batch) for batch in batches]
 
     statistics = Statistics()
     model = _Model(fn, params, weights, statistics, arity, kwargs)
@@ -70,6 +71,10 @@ def calibrated(
             stacklevel=3,
         )
     return results
+
+
+def _own_copy(x: Any) -> Any:
+    return x.copy() if isinstance(x, np.ndarray) else x
 
 
 def _names(weights: Sequence[Weight]) -> str:

@@ -12,9 +12,9 @@ from jax_fp8.blocks import permuted
 from jax_fp8.formats import F32
 
 # FP8's values repeat with each doubling, so these scales lose no precision and round differently.
-# A tied head's error comes from a few huge inputs, and the best of eight tries halves it. In a
+# A head's error comes from a few huge inputs, and the best of eight tries halves it. In a
 # layer the error is spread over many inputs, and every try costs about the same.
-_TABLE_FACTORS = tuple(np.float32(2 ** (i / 8)) for i in range(8))
+_HEAD_FACTORS = tuple(np.float32(2 ** (i / 8)) for i in range(8))
 _UNCHANGED = (np.float32(1),)
 
 
@@ -29,7 +29,7 @@ class Draft:
         )
         self._block = permuted(nearest.block or (), self._order)[len(weight.stacks) :]
         has_own_scales = set(self._block[: len(weight.kept)]) == {1} and self._scales.dtype == F32
-        self._factors = _TABLE_FACTORS if "gather" in weight.uses and has_own_scales else _UNCHANGED
+        self._factors = _HEAD_FACTORS if weight.is_head and has_own_scales else _UNCHANGED
 
     def improve(self, entry: int, gram: Gram) -> None:
         """Rounds the columns of one entry that met these inputs."""

@@ -33,6 +33,8 @@ class Weight:
     stacks: tuple[int, ...] = ()
     # Why it stays wide by default, if it does.
     reason: str = ""
+    # Whether it scores the tokens of a table, which may be itself.
+    is_head: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -61,13 +63,18 @@ def find_weights(traced: Traced, paths: Sequence[str], version: int) -> list[Wei
     }
     uses = Uses(graph, list(positions))
     reasons, weights = selection.kept_wide(Dataflow(graph), uses, version), []
+    vocabularies = {table.shape[0] for table in uses.vector_axes}
     for var in (*uses.dots, *selection.lookup_tables(uses)):
         i = positions[var]
         leaf = i, paths[i], traced.inputs[i], frozenset(uses.kinds[var])
         if var in uses.dots:
             dot = uses.dots[var][0]
             stacks = other_axes(len(var.shape), (*dot.kept, *dot.contracting))
-            weights.append(Weight(*leaf, dot.contracting, stacks, reasons.get(var, "")))
+            width = dot.factors.width(dot.side)
+            is_head = var in uses.vector_axes or (
+                width in vocabularies and width > dot.factors.depth()
+            )
+            weights.append(Weight(*leaf, dot.contracting, stacks, reasons.get(var, ""), is_head))
         else:
             weights.append(Weight(*leaf, uses.vector_axes[var]))
     return weights

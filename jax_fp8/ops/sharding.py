@@ -33,7 +33,8 @@ def shardings(params8: Any, wide_shardings: Any, *, mesh: Any = None) -> Any:
 
 
 def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
-    if wide is None or isinstance(wide, jax.sharding.SingleDeviceSharding | jax.Device):
+    is_meshless = isinstance(wide, jax.sharding.Sharding) and not isinstance(wide, NamedSharding)
+    if wide is None or isinstance(wide, jax.Device) or (is_meshless and wide.num_devices == 1):
         return wide
     if not isinstance(wide, NamedSharding | jax.P):
         raise TypeError(

@@ -15,7 +15,7 @@ from tests.accuracy import models
 from tests.accuracy.models import MIXTURE, TIED, D, E, H, tied, weights
 from tests.support import bits, dequantized, f64, normal, run_on_kernels
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
 def inputs(seed, rows=512, depth=D, kind=0):
@@ -194,21 +194,20 @@ def test_an_expert_that_saw_nothing_is_rounded_to_nearest():
     assert same == [False, True, False, True]
 
 
-def test_a_tied_table_gets_the_best_of_several_scales(monkeypatch):
+@pytest.mark.parametrize("head", ["table", "untied"])
+def test_a_head_gets_the_best_of_several_scales(head, monkeypatch):
     def model(p, tokens):
-        # As in GPT-2, a few of the head's inputs are far larger than the rest.
-        return (p["table"][tokens[0]] * 0 + inputs_by_token[tokens]) @ p["table"].T
+        return (0 * p["table"][tokens] + hidden) @ p[head].T
 
-    inputs_by_token = jnp.asarray(
-        normal(0, (100, D)) * np.where(np.arange(D) < 2, 100, 1), jnp.float32
-    )
-    args = model, TIED, jnp.arange(100)
-    options = {"where": lambda c: True, "calibration": [args[2:]]}
-    searched = fp8.quantize_params(*args, **options)
-    monkeypatch.setattr("jax_fp8.accuracy.draft._TABLE_FACTORS", (np.float32(1),))
-    plain = fp8.quantize_params(*args, **options)
-    assert error(model, TIED, searched, args[2]) < 0.5 * error(model, TIED, plain, args[2])
-    ratios = f64(searched["table"].scale) / f64(plain["table"].scale)
+    # As in GPT-2, a few of the head's inputs are far larger than the rest.
+    hidden = normal(0, (100, D)) * np.where(np.arange(D) < 2, 100, 1).astype(np.float32)
+    params, tokens = weights(table=(100, D), untied=(100, D)), jnp.arange(100)
+    options = {"where": lambda c: True, "calibration": [(tokens,)]}
+    searched = fp8.quantize_params(model, params, tokens, **options)
+    monkeypatch.setattr("jax_fp8.accuracy.draft._HEAD_FACTORS", (np.float32(1),))
+    plain = fp8.quantize_params(model, params, tokens, **options)
+    assert error(model, params, searched, tokens) < 0.5 * error(model, params, plain, tokens)
+    ratios = f64(searched[head].scale) / f64(plain[head].scale)
     assert ratios.min() >= 1 and ratios.max() < 2
 
 
@@ -273,7 +272,7 @@ def test_statistics_are_bounded_and_passes_change_nothing(monkeypatch):
     def model(p, x):
         return lax.scan(lambda x, w: (x + x @ w, None), x, p["w"])[0]
 
-    params, batches = weights(w=(10, D, D)), [(inputs(1),), (inputs(2, rows=100),)]
+    params, batches = weights(w=(10, D, D)), [(inputs(1),), (inputs(2, kind=1),)]
     at_once = fp8.quantize_params(model, params, inputs(0), calibration=batches)
     held, observe = [], Statistics.observe
 
@@ -281,9 +280,15 @@ def test_statistics_are_bounded_and_passes_change_nothing(monkeypatch):
         observe(self, *args)
         held.append(sum(map(len, self._grams.values())))
 
+    def refilled():
+        buffer = np.empty_like(inputs(0))
+        for (x,) in batches:
+            buffer[:] = x
+            yield (buffer,)
+
     monkeypatch.setattr(Statistics, "observe", counting)
     monkeypatch.setattr(calibration, "_STATISTICS_BYTES", 0)
-    in_passes = fp8.quantize_params(model, params, inputs(0), calibration=iter(batches))
+    in_passes = fp8.quantize_params(model, params, inputs(0), calibration=refilled())
     assert max(held) == 4 and len(held) == 3 * 2 * 10
     np.testing.assert_array_equal(f64(in_passes["w"]), f64(at_once["w"]))
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import jax_fp8 as fp8
 from examples import chat, llama, llama_model, quantizing
@@ -38,13 +37,17 @@ TEMPLATE = """\
 {% if add_generation_prompt %}[assistant]{% endif %}"""
 
 
+def write_byte_tokenizer(folder):
+    """Of GPT-2's kind, with a token for each byte. Each is spelled by one of these characters."""
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    by_byte = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": {c: i for i, c in enumerate(alphabet)}, "merges": []}
+    parts = {"model": model, "pre_tokenizer": by_byte, "decoder": by_byte, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", **parts}))
+
+
 def write_chat_model(folder):
-    """With a token for each byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_byte_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(SETTINGS))
     special = {"bos_token": {"content": "^"}, "add_bos_token": True}
     (folder / "tokenizer_config.json").write_text(

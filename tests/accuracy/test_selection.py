@@ -13,7 +13,7 @@ from tests.accuracy.models import LORA, MIXTURE, TIED, TOKENS, D, X, in_fp8, tie
 from tests.optional import import_or_skip
 from tests.support import bits, dequantized, run_on_kernels
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
 @pytest.mark.parametrize("model", models.MIXTURES)

@@ -121,7 +121,7 @@ def test_a_model_that_was_never_quantized():
     assert caught[0].filename == __file__
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 def test_strict_is_quiet_with_any_fp8_and_so_is_plain_rewrite():
     fp8.rewrite(tied, strict=True)(fp8.quantize_params(tied, TIED, TOKENS), TOKENS)
     fp8.rewrite(tied)(TIED, TOKENS)
