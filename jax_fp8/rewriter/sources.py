@@ -92,7 +92,9 @@ def _is_fp8_table(value: Value) -> bool:
     step = value.step
     if step is None:
         return value.operand is not None
-    return step.name in _KEEP_TABLES and any(map(_is_fp8_table, step.inputs))
+    # Only one input is followed, or a chain of `y * y` would take twice as long with each step.
+    source = next((each for each in step.inputs if each.provenance.from_fp8), None)
+    return step.name in _KEEP_TABLES and source is not None and _is_fp8_table(source)
 
 
 def forget_step(value: Value) -> None:

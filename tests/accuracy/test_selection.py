@@ -1,5 +1,7 @@
 """Which weights `quantize_params` takes."""
 
+from unittest.mock import Mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 from jax import lax
 
 import jax_fp8 as fp8
+from jax_fp8.rewriter import sources
 from tests.accuracy import models
 from tests.accuracy.models import LORA, MIXTURE, TIED, TOKENS, D, X, in_fp8, tied, weights
 from tests.optional import import_or_skip
@@ -203,6 +206,19 @@ def test_lookup_tables_on_request(lookup, recipe):
     np.testing.assert_array_equal(bits(rows), bits(model(dequantized(params8), TOKENS)))
     memory = jax.jit(rewritten).lower(params8, TOKENS).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * D / 4
+
+
+def test_a_lookup_looks_back_along_one_path(monkeypatch):
+    def model(p, x):
+        y = x[:4]
+        for _ in range(16):
+            y = y * y
+        return y[:2] + (x @ p["w"])[:2]
+
+    asked = Mock(wraps=sources._is_fp8_table)
+    monkeypatch.setattr(sources, "_is_fp8_table", asked)
+    fp8.explain(model)(fp8.quantize_params(model, TIED, X), X)
+    assert 0 < asked.call_count <= 20
 
 
 def test_an_unknown_selection_is_refused():
