@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 
+from jax_fp8.accuracy.running import has_values
 from jax_fp8.accuracy.weights import Weight
 
 
@@ -69,8 +69,7 @@ def warn_of_copied_tables(chosen: Sequence[Weight], weights: Sequence[Weight]) -
 
 def _is_copy(head: Weight, table: Weight) -> bool:
     a, b = head.value, table.value
-    are_known = not any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in (a, b))
-    if not are_known or a.shape not in (b.shape, b.shape[::-1]):
+    if not has_values((a, b)) or a.shape not in (b.shape, b.shape[::-1]):
         return False
     if not all(getattr(x, "is_fully_addressable", True) for x in (a, b)):
         return False

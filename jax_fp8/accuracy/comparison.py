@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_fp8.accuracy import on_host
@@ -14,7 +15,6 @@ from jax_fp8.accuracy.progress import progress
 from jax_fp8.accuracy.running import require_values, trace_to_repeat
 from jax_fp8.accuracy.weights import named_leaves, placed_like
 from jax_fp8.array import Fp8Array, is_fp8_array
-from jax_fp8.formats import is_floating
 from jax_fp8.rewriter.api import run_traced
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.tracing import is_array
@@ -116,9 +116,7 @@ def relative_error(expected: Any, actual: Any) -> float:
 
 
 def _has_numbers(x: Any) -> bool:
-    if not (is_array(x) or is_fp8_array(x)):
-        return False
-    return is_floating(x.dtype) or jax.dtypes.issubdtype(x.dtype, np.complexfloating)
+    return (is_array(x) or is_fp8_array(x)) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 class _Program:

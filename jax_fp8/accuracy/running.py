@@ -8,8 +8,14 @@ import jax
 from jax_fp8.rewriter.tracing import Traced, trace
 
 
+def has_values(tree: Any) -> bool:
+    return not any(
+        isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree)
+    )
+
+
 def require_values(tree: Any, feature: str) -> None:
-    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree)):
+    if not has_values(tree):
         raise TypeError(
             f"{feature} runs the model, and so needs the arrays' values. It cannot be used under "
             "jit, vmap or eval_shape, or on abstract arrays."

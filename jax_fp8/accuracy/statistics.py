@@ -80,13 +80,13 @@ class Statistics:
         if not is_finite.all():
             self.met_non_finite.add(weight)
             x = x[is_finite]
-        sums = x.T @ x
+        sums, count = x.T @ x, int(x.any(axis=1).sum())
         for matrix in matrices:
             met = places[entries == matrix.entry]
             grams = self._grams[matrix]
             gram = grams.get(met.tobytes()) or Gram(met, np.zeros_like(sums))
             gram.sums += sums
-            gram.samples += int(x.any(axis=1).sum())
+            gram.samples += count
             grams[met.tobytes()] = gram
 
     def take(self, matrix: Matrix) -> Iterator[Gram]:

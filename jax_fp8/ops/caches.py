@@ -23,7 +23,7 @@ def quantize_cache(tree: Any, dtype: DTypeLike = jnp.float8_e4m3fn, *, axis: int
 
     def convert(path: Any, leaf: Any) -> Any:
         is_array = isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-        is_float = is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
+        is_float = is_array and formats.is_floating(leaf.dtype)
         if not is_fp8_array(leaf) and (not is_float or formats.is_fp8(leaf.dtype)):
             return leaf
         name = f"tree{jax.tree_util.keystr(path)}"

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fp8.array import Fp8Array, source_of, to_operand
-from jax_fp8.formats import BF16, F16, F32, is_fp8, is_one_of
+from jax_fp8.formats import BF16, F16, F32, is_floating, is_fp8, is_one_of
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.primitives.scaled_reduce import reduce_operand
@@ -89,7 +89,7 @@ def _reduce(
     elif not is_one_of(a.dtype, (BF16, F16)):
         if kind == "sum":
             return [jnp.sum(a, axis, dtype, keepdims=keepdims, initial=initial)]
-        if not jnp.issubdtype(a.dtype, jnp.floating):
+        if not is_floating(a.dtype):
             return plain(a)
         # XLA's own extremes can drop a NaN.
         has_nan = jnp.isnan(a).any(axis, keepdims=keepdims)

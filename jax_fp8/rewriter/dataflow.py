@@ -12,6 +12,10 @@ from jax_fp8.rewriter.equations import ALL_DOTS
 from jax_fp8.rewriter.graph import Graph, Node, Var
 
 
+def floating(variables: Iterable[Var]) -> list[Var]:
+    return [var for var in variables if is_floating(var.dtype)]
+
+
 class Dataflow:
     def __init__(self, graph: Graph) -> None:
         self.graphs: list[Graph] = []
@@ -60,10 +64,6 @@ class Dataflow:
 
     def dots_behind(self, variables: Iterable[Var]) -> list[Node]:
         """The nearest dots that give these their values. Indices and masks are not followed."""
-
-        def floating(variables: Iterable[Var]) -> list[Var]:
-            return [var for var in variables if is_floating(var.dtype)]
-
         found = self.upstream(
             floating(variables), lambda node: () if node.name in ALL_DOTS else floating(node.inputs)
         )

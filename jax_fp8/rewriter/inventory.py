@@ -4,7 +4,7 @@ Nothing tells `explain` which arguments are parameters. It reads that from the p
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jax_fp8.formats import is_floating, is_fp8, is_wide, short_name
 from jax_fp8.primitives.contraction import LHS, RHS
 from jax_fp8.rewriter import adapters, casting, selection
 from jax_fp8.rewriter.attention_pattern import find_patterns
-from jax_fp8.rewriter.dataflow import Dataflow
+from jax_fp8.rewriter.dataflow import Dataflow, floating
 from jax_fp8.rewriter.equations import ALL_DOTS, CONVOLUTION, PRODUCTS, WRITES
 from jax_fp8.rewriter.graph import Graph, Node, Var
 from jax_fp8.rewriter.report import WeightReport
@@ -135,12 +135,8 @@ class Inventory:
 
     def _made_of(self, variables: Sequence[Var]) -> set[Var] | None:
         """The arrays from which these are computed. None if by a product or a lookup."""
-
-        def follows(node: Node) -> Iterable[Var]:
-            return [var for var in node.inputs if is_floating(var.dtype)]
-
         found = set()
-        for each in self._flow.upstream(variables, follows):
+        for each in self._flow.upstream(variables, lambda node: floating(node.inputs)):
             if isinstance(each, Var):
                 found.add(each)
             elif _gives_activations(each) and each not in self._merging:

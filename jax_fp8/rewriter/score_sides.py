@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jax_fp8.formats import BOOL
+from jax_fp8.formats import BOOL, is_floating
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, flattened, origin, unsplit
 from jax_fp8.rewriter.graph import Graph, Node
 
@@ -122,7 +121,7 @@ class SideReader:
 
     def _computed(self, node: Node, seen: Seen, depth: int) -> Choice | None:
         """A step on choices, by trying it on each outcome of their truths."""
-        is_float = jnp.issubdtype(seen.var.dtype, jnp.floating)
+        is_float = is_floating(seen.var.dtype)
         function = _ON_NUMBERS.get(node.name) or (_ON_FLOATS.get(node.name) if is_float else None)
         if function is None:
             return None
