@@ -1,7 +1,7 @@
 """What the config files beside a checkpoint say about its quantization."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,15 @@ import numpy as np
 
 from jax_fp8 import formats
 from jax_fp8.blocks import Block
-from jax_fp8.checkpoints.json_files import read_object
+from jax_fp8.checkpoints.json_files import MALFORMED, read_object
 from jax_fp8.recipes import checked_block
 
 # Hugging Face's, ModelOpt's and Mistral's.
 FILES = ("config.json", "hf_quant_config.json", "params.json")
-METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "quark", "fbgemm_fp8")
+METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "quark", "fbgemm_fp8", "torchao")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # Where a multimodal model keeps its language model's settings.
-_LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
+LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
 
 # Blocks of a weight's last two axes, (out, in).
 PER_TENSOR: Block = (None, None)
@@ -30,32 +31,60 @@ Json = dict[str, Any]
 @dataclass(frozen=True)
 class Config:
     dtype: np.dtype | None = None
+    model_types: tuple[str, ...] = ()
+    # The rows of an attention layer's query, key and value matrices.
+    qkv_rows: tuple[int, ...] | None = None
     # The file that describes the quantization, if any does.
     file: Path | None = None
     method: str | None = None
     # The blocks that the model's layers use. None stands for layers whose block is not given.
     blocks: tuple[Block | None, ...] = (None,)
 
+    def quantized(self, file: Path, settings: Json, ignored: Collection[str]) -> "Config":
+        method = None if "quant_method" in ignored else _method(settings)
+        return replace(self, file=file, method=method, blocks=_blocks(method, settings))
 
-def read_config(folder: Path) -> Config:
-    dtype, found = None, None
+
+def read_config(folder: Path, ignored: Collection[str]) -> Config:
+    config = Config()
     for file in (folder / name for name in FILES):
         # A broken link is read too, so that it fails and the block size is not guessed.
         if not (file.exists() or file.is_symlink()):
             continue
         root = read_object(file)
         try:
-            sections = [root, *(root.get(key) or {} for key in _LANGUAGE_MODELS)]
-            dtype = dtype or next(_dtypes(sections), None)
+            sections = [root, *(root.get(key) or {} for key in LANGUAGE_MODELS)]
+            config = replace(
+                config,
+                dtype=config.dtype or next(_dtypes(sections), None),
+                model_types=config.model_types or model_types(sections),
+                qkv_rows=config.qkv_rows or next(_qkv_rows(sections), None),
+            )
             if quantization := next(_quantizations(sections), None):
-                method = _method(quantization)
-                found = Config(dtype, file, method, _blocks(method, quantization))
+                config = config.quantized(file, quantization, ignored)
                 # ModelOpt may give only the method here, and the blocks in its own file.
-                if method != "modelopt" or found.blocks != (None,):
+                if config.method != "modelopt" or config.blocks != (None,):
                     break
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except MALFORMED as error:
             raise ValueError(f"{file} has malformed quantization settings: {error!r}") from None
-    return found or Config(dtype)
+    return config
+
+
+def model_types(sections: list[Json]) -> tuple[str, ...]:
+    return tuple(str(section["model_type"]) for section in sections if section.get("model_type"))
+
+
+def _qkv_rows(sections: list[Json]) -> Iterator[tuple[int, ...]]:
+    for section in sections:
+        heads, width = section.get("num_attention_heads"), section.get("hidden_size")
+        # Some models give a list, with an entry a layer or a stage.
+        if not (isinstance(heads, int) and isinstance(width, int) and heads > 0):
+            continue
+        kv_heads = section.get("num_key_value_heads") or heads
+        size = section.get("head_dim") or width // heads
+        value_size = section.get("v_head_dim") or size
+        if all(isinstance(each, int) for each in (kv_heads, size, value_size)):
+            yield heads * size, kv_heads * size, kv_heads * value_size
 
 
 def _dtypes(sections: list[Json]) -> Iterator[np.dtype]:
@@ -67,7 +96,7 @@ def _dtypes(sections: list[Json]) -> Iterator[np.dtype]:
 
 def _quantizations(sections: list[Json]) -> Iterator[Json]:
     for section in sections:
-        for key in ("quantization_config", "compression_config", "quantization"):
+        for key in QUANTIZATION_KEYS:
             if section.get(key):
                 yield section[key]
 

@@ -5,6 +5,7 @@ one copies the whole file twice, so each tensor is read here, into memory that J
 """
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,13 +42,15 @@ class Tensor:
     offset: int
     dtype: np.dtype
     shape: Shape
+    # The file's name for a type that NumPy lacks, such as F4. The tensor is then its bytes.
+    packed_type: str | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.name!r} ({self.dtype}{list(self.shape)}, in {self.file})"
+        return f"{self.name!r} ({self.packed_type or self.dtype}{list(self.shape)}, in {self.file})"
 
     def read(self) -> np.ndarray:
         padded = np.empty(self.nbytes + _ALIGNMENT, np.uint8)
@@ -83,8 +86,18 @@ def read_header(file: Path) -> Header:
     offset = file.stat().st_size
     tensors = []
     for name, tag, shape in reversed(entries):
-        if tag not in DTYPES:
-            raise ValueError(f"{name!r} in {file} has dtype {tag}, which jax_fp8 does not read")
-        offset -= math.prod(shape) * DTYPES[tag].itemsize
-        tensors.append(Tensor(name, file, offset, DTYPES[tag], shape))
+        if tag in DTYPES:
+            dtype, packed_type = DTYPES[tag], None
+        else:
+            dtype, packed_type, shape = DTYPES["U8"], tag, _shape_in_bytes(shape, tag)
+        offset -= math.prod(shape) * dtype.itemsize
+        tensors.append(Tensor(name, file, offset, dtype, shape, packed_type))
     return Header(file, {tensor.name: tensor for tensor in reversed(tensors)}, metadata)
+
+
+def _shape_in_bytes(shape: Shape, tag: str) -> Shape:
+    """A tag's first number is its width in bits. Rows are kept where each is whole bytes."""
+    bits = int(re.findall(r"\d+", tag)[0])
+    if shape and shape[-1] * bits % 8 == 0:
+        return (*shape[:-1], shape[-1] * bits // 8)
+    return (math.prod(shape) * bits // 8,)

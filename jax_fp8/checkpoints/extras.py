@@ -11,3 +11,12 @@ def require(module: str) -> ModuleType:
         raise ModuleNotFoundError(
             f"checkpoints need {error.name}: install the `checkpoints` extra", name=error.name
         ) from error
+
+
+def require_flax() -> ModuleType:
+    try:
+        return importlib.import_module("flax.core")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "the saved tree has a FrozenDict: install flax, or pass like=dict", name=error.name
+        ) from error

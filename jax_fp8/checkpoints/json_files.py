@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+# What using a JSON value raises when it has another form than expected.
+MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
+
 
 def read_object(file: Path) -> dict[str, Any]:
     try:

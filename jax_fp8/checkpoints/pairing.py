@@ -1,8 +1,10 @@
-"""Which tensor is the scale of which weight, going by the exporters' names."""
+"""Which tensors make up each array, going by the exporters' names."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,14 +12,27 @@ from jax_fp8 import formats
 from jax_fp8.checkpoints.container import Tensor
 
 # These scale activations or the KV cache, and load under their own names.
-_ACTIVATION_SCALE = re.compile(
+ACTIVATION_SCALE = re.compile(
     r"(^|[._])((input|output|activation|pre_quant|k|v|q|kv|prob)_scale(_inv|_ub)?"
     r"|qscale_act|scale_input)$"
 )
 # Other names can be parameters: `norm.scale`, `layer_scale`.
-_ALWAYS_A_SCALE = re.compile(r"(weight_scale|_scale_inv|(^|\.)q?scale_weight)$")
+ALWAYS_A_SCALE = re.compile(r"(weight_scale|_scale_inv|(^|\.)q?scale_weight)$")
 # Second-level scales, reordered groups and offsets, which `data * scale` cannot express.
 _EXTRA_PART = re.compile(r"(.*)_(scale_2|global_scale|g_idx|zero_point)")
+# The parts of GPTQ's, AWQ's and bitsandbytes' integer weights.
+_INTEGER_PART = re.compile(r"\.(qzeros|g_idx|SCB|weight\.(nested_)?(absmax|quant_\w+(\.\w+)?))$")
+_TABLE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tensor, and those that say how to read it."""
+
+    stored: tuple[Tensor, ...]
+    scale: Tensor | None
+    # Why they are not data times scale.
+    fault: str | None
 
 
 def scale_names(weight: str) -> Iterator[str]:
@@ -26,52 +41,116 @@ def scale_names(weight: str) -> Iterator[str]:
     if weight.rpartition(".")[2] == "weight":
         module = weight.removesuffix("weight")
         yield from (module + leaf for leaf in ("scale", "qscale_weight", "scale_weight"))
+    if shard := _TABLE_SHARD.fullmatch(weight):
+        yield from (f"{shard[1]}.{leaf}" for leaf in ("weight_scale", "weight_scale_inv"))
 
 
-def pair(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The scale of each FP8 tensor that has one. Raises if any scale would be left behind."""
-    scale_of = {}
+def grouped(tensors: Mapping[str, Tensor]) -> dict[str, Group]:
+    """Every tensor is in a group, and no scale is in a sound group but its weight's."""
+    members: dict[str, list[str]] = defaultdict(list)
+    scale_of: dict[str, Tensor] = {}
+    faults: dict[str, str] = {}
     for name, weight in tensors.items():
-        scales = [tensors[each] for each in scale_names(name) if each in tensors]
-        if scales and weight.dtype.kind in "iu":
-            raise ValueError(f"the scale {scales[0]} belongs to {weight}, which is not FP8")
-        if scales and formats.is_fp8(weight.dtype):
-            if len(scales) > 1:
-                raise ValueError(f"{weight} has two scales: {scales[0]} and {scales[1]}")
-            scale_of[name] = scales[0]
+        if weight.packed_type is not None:
+            faults[name] = (
+                f"{weight.name!r} in {weight.file} has dtype {weight.packed_type}, "
+                "which jax_fp8 does not read"
+            )
+        if not (formats.is_fp8(weight.dtype) or weight.dtype.kind in "iu"):
+            continue
+        if not (found := [each for each in scale_names(name) if each in tensors]):
+            continue
+        members[name], scale = found, tensors[found[0]]
+        if not formats.is_fp8(weight.dtype):
+            faults[name] = f"the scale {scale} belongs to {weight}, which is not FP8"
+        elif len(found) > 1:
+            faults[name] = f"{weight} has two scales: {scale} and {tensors[found[1]]}"
+        elif (own := _own_part(name, found[0], tensors)) is None:
+            faults[name] = (
+                f"the scale {scale} serves several shards such as {weight}, but it is neither "
+                "one value nor one for each of their rows"
+            )
+        else:
+            scale_of[name] = own
 
-    paired = {scale.name for scale in scale_of.values()}
-    paired_leaves = {name.rpartition(".")[2] for name in paired}
-    bare = {n for n, t in tensors.items() if formats.is_fp8(t.dtype) and n not in scale_of}
-    weights = scale_of.keys() | bare
+    scales = {each for found in members.values() for each in found}
+    strays = dict(_strays(tensors, scales, scaled=set(members)))
+    owners = tensors.keys() - scales - strays.keys()
+    for name, (fault, owner) in strays.items():
+        owner = owner if owner in owners else _nearest_weight(name, owners)
+        faults.setdefault(owner or name, fault)
+        if owner is not None:
+            members[owner].append(name)
+
+    def stored(name: str) -> tuple[Tensor, ...]:
+        return (tensors[name], *(t for each in members.get(name, ()) for t in stored(each)))
+
+    taken = {each for found in members.values() for each in found}
+    return {
+        name: Group(stored(name), scale_of.get(name), faults.get(name))
+        for name in tensors
+        if name not in taken
+    }
+
+
+def _own_part(weight: str, scale_name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """The scale, or of a sharded table's, the part for this shard. None if that is not settled."""
+    scale, shard = tensors[scale_name], _TABLE_SHARD.fullmatch(weight)
+    if shard is None or scale_name.startswith(weight.removesuffix("weight")):
+        return scale
+    if math.prod(scale.shape) == 1:
+        return replace(scale, shape=())
+    rows: list[int] = []
+    while (each := tensors.get(f"{shard[1]}.shard_{len(rows)}.weight")) and each.shape:
+        rows.append(each.shape[0])
+    number = int(shard[2])
+    if number >= len(rows) or scale.shape[0] != sum(rows):
+        return None
+    start = scale.offset + sum(rows[:number]) * math.prod(scale.shape[1:]) * scale.dtype.itemsize
+    return replace(scale, offset=start, shape=(rows[number], *scale.shape[1:]))
+
+
+def _strays(
+    tensors: Mapping[str, Tensor], scales: set[str], scaled: set[str]
+) -> Iterator[tuple[str, tuple[str, str | None]]]:
+    """Each unpaired part of a quantization, with its fault and its weight, if that is known."""
+    paired_leaves = {name.rpartition(".")[2] for name in scales}
+    weights = {name for name, tensor in tensors.items() if formats.is_fp8(tensor.dtype)} - scales
+    bare = weights - scaled
     matrices = defaultdict(list)
     for name in sorted(name for name in bare if len(tensors[name].shape) >= 2):
         matrices[name.rpartition(".")[0]].append(name)
     for name, tensor in tensors.items():
-        if name in paired or _ACTIVATION_SCALE.search(name):
+        if name in scales or name in scaled or ACTIVATION_SCALE.search(name):
             continue
-        if _is_unsupported(tensor, weights):
-            raise ValueError(f"{tensor} belongs to a quantization that is not data times scale")
-        if _is_weight_scale(tensor, paired_leaves):
-            raise ValueError(f"the scale {tensor} pairs with no FP8 weight")
-        if owner := _bare_owner(name, bare, matrices):
-            raise ValueError(
-                f"{tensor} looks like the scale of {owner!r}, under a name that no known exporter "
-                f"uses. If it multiplies the weight, rename it to '{owner}_scale'"
+        if _is_unsupported(name, tensor, weights, scaled):
+            yield name, (f"{tensor} belongs to a quantization that is not data times scale", None)
+        elif _is_weight_scale(name, tensor, paired_leaves):
+            yield name, (f"the scale {tensor} pairs with no FP8 weight", None)
+        elif owner := _bare_owner(name, bare, matrices):
+            fault = (
+                f"{tensor} looks like the scale of {owner!r}, under a name that no known "
+                "exporter uses"
             )
-    return scale_of
+            yield name, (fault, owner)
+        elif _is_unknown_record(name, tensor):
+            yield name, (f"{tensor} looks like quantization metadata of an unknown kind", None)
 
 
-def _is_unsupported(tensor: Tensor, weights: set[str]) -> bool:
-    part = _EXTRA_PART.fullmatch(tensor.name)
+def _is_unsupported(name: str, tensor: Tensor, weights: set[str], scaled: set[str]) -> bool:
+    module, dot, leaf = name.rpartition(".")
+    is_second_scale = "weight" in leaf and "scal" in leaf and f"{module}{dot}weight" in scaled
+    if is_second_scale or _INTEGER_PART.search(name):
+        return True
+    part = _EXTRA_PART.fullmatch(name)
     if not part or not (part[1].endswith("weight") or part[1] in weights):
         return False
     return part[2] != "zero_point" or bool(tensor.read().astype(np.float32).any())
 
 
-def _is_weight_scale(tensor: Tensor, paired_leaves: set[str]) -> bool:
-    leaf = tensor.name.rpartition(".")[2]
-    if _ALWAYS_A_SCALE.search(tensor.name):
+def _is_weight_scale(name: str, tensor: Tensor, paired_leaves: set[str]) -> bool:
+    leaf = name.rpartition(".")[2]
+    if ALWAYS_A_SCALE.search(name):
         return True
     if leaf.endswith(("scale", "scales")) and tensor.dtype in (formats.E8M0, np.uint8):
         return True
@@ -79,14 +158,39 @@ def _is_weight_scale(tensor: Tensor, paired_leaves: set[str]) -> bool:
     return len(tensor.shape) >= 2 and (leaf in paired_leaves or leaf == "scales")
 
 
+def _is_unknown_record(name: str, tensor: Tensor) -> bool:
+    """Exporters store text as a vector of bytes. ComfyUI's is read with the other metadata."""
+    leaf = name.rpartition(".")[2]
+    is_text = tensor.dtype == np.uint8 and len(tensor.shape) == 1
+    return is_text and "quant" in leaf.lower() and leaf != "comfy_quant"
+
+
+def _prefixes(name: str) -> list[str]:
+    return [name[: match.start()] for match in re.finditer(r"[._]", name)]
+
+
 def _bare_owner(name: str, bare: set[str], matrices: Mapping[str, list[str]]) -> str | None:
     """The unscaled FP8 tensor that `name` seems to be a scale of. `matrices` are by module."""
     module, dot, leaf = name.rpartition(".")
     if name in bare or "scale" not in leaf.lower():
         return None
-    prefixes = [name[: match.start()] for match in re.finditer(r"[._]", name)]
     # `scale` may be any neighbour's, `w13_scale` is `w13_weight`'s, and `logit_scale` is nobody's.
     stem = module + dot + leaf[: leaf.lower().index("scale")].lstrip("_")
     neighbours = [each for each in matrices.get(module, ()) if each.startswith(stem)]
-    owners = [f"{module}{dot}weight", *prefixes, *neighbours]
+    owners = [f"{module}{dot}weight", *_prefixes(name), *neighbours]
     return next((owner for owner in owners if owner in bare), None)
+
+
+def _nearest_weight(name: str, names: Collection[str]) -> str | None:
+    """The weight that must not load without this tensor, under any exporter's name for it."""
+    module, dot, _ = name.rpartition(".")
+    prefixes = _prefixes(name)[::-1]
+    candidates = [
+        *(
+            prefix + suffix
+            for prefix in prefixes
+            for suffix in ("", "_packed", "_blocks", "_qdata")
+        ),
+        *(module + dot + leaf for leaf in ("weight", "qweight")),
+    ]
+    return next((each for each in candidates if each in names), None)

@@ -1,46 +1,105 @@
 """How the tensors of another tool's checkpoint become arrays."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jax_fp8 import formats
-from jax_fp8.checkpoints import shards
+from jax_fp8.checkpoints import layouts, patterns, shards
 from jax_fp8.checkpoints.config import METHODS, Config, read_config
-from jax_fp8.checkpoints.container import Tensor, read_header
-from jax_fp8.checkpoints.pairing import pair, scale_names
+from jax_fp8.checkpoints.container import Header, Tensor, read_header
+from jax_fp8.checkpoints.entries import Entry, Scaled
+from jax_fp8.checkpoints.layouts import Layout, UnevenBlock
+from jax_fp8.checkpoints.metadata import Metadata, holds_codes
+from jax_fp8.checkpoints.pairing import Group, grouped, scale_names
+from jax_fp8.checkpoints.refusals import LayoutError, Refused, unknown_metadata
 from jax_fp8.checkpoints.scale_shapes import fit_scale
-from jax_fp8.checkpoints.scaled import Scaled
 
 
-def plan(tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Tensor | Scaled]:
-    config = read_config(folder)
-    _check_method(tensors, config)
-    scale_of = pair(tensors)
-    scales = {scale.name for scale in scale_of.values()}
-    entries: dict[str, Tensor | Scaled] = {n: t for n, t in tensors.items() if n not in scales}
-    for name, stored_scale in scale_of.items():
-        weight = tensors[name]
-        scale, block = fit_scale(weight, stored_scale, config)
-        order = tuple(range(len(weight.shape)))
-        entries[name] = Scaled(weight, scale, block, order, config.dtype or formats.BF16)
-    bare = [t for t in entries.values() if isinstance(t, Tensor) and formats.is_fp8(t.dtype)]
-    if bare:
-        _check_no_scale_elsewhere(bare, sorted({t.file for t in tensors.values()}), folder)
+@dataclass(frozen=True)
+class Overrides:
+    """What the user states in place of the file."""
+
+    blocks: Mapping[str, UnevenBlock]
+    scale_order: Mapping[str, str]
+    ignore_metadata: Collection[str]
+
+
+def plan(
+    headers: Sequence[Header], folder: Path, overrides: Overrides
+) -> dict[str, Entry | Refused]:
+    ignored = overrides.ignore_metadata
+    metadata = Metadata(headers, read_config(folder, ignored), ignored)
+    groups = grouped(metadata.tensors)
+    scaled = {name for name, group in groups.items() if group.scale is not None}
+    blocks = patterns.assigned(overrides.blocks, scaled, "blocks")
+    orders = patterns.assigned(overrides.scale_order, scaled, "scale_order")
+    bare = [
+        group.stored[0]
+        for group in groups.values()
+        if len(group.stored) == 1 and formats.is_fp8(group.stored[0].dtype)
+    ]
+    parted = dict(_scales_elsewhere(bare, sorted(metadata.configs), folder)) if bare else {}
+    has_codes = any(map(holds_codes, metadata.tensors.values()))
+
+    entries: dict[str, Entry | Refused] = {}
+    for name, group in groups.items():
+        first = group.stored[0]
+        config = metadata.configs[first.file]
+        try:
+            # A method that made no codes has changed the wide tensors.
+            if holds_codes(first) or not has_codes:
+                _check_method(first, config)
+            if fault := group.fault or parted.get(name):
+                raise LayoutError(fault)
+            stated = metadata.layout(name)
+            layout = replace(
+                stated,
+                block=blocks.get(name, stated.block),
+                scale_order=orders.get(name, stated.scale_order),
+            )
+            entries[name] = _entry(name, group, config, layout)
+        except LayoutError as error:
+            entries[name] = Refused(group.stored, str(error), error.remedies)
     return entries
 
 
-def _check_method(tensors: Mapping[str, Tensor], config: Config) -> None:
+def _entry(name: str, group: Group, config: Config, layout: Layout) -> Entry:
+    stored = group.stored[0]
+    if group.scale is None:
+        if layout.block is not None and holds_codes(stored):
+            raise LayoutError(f"{stored} is recorded as scaled in blocks, but has no scale")
+        return stored
+    weight = layouts.unpadded(stored, layout.shape)
+    scale, block = fit_scale(name, weight, group.scale, config, layout)
+    order = tuple(range(len(weight.shape)))
+    dtype = layout.dtype or config.dtype or formats.BF16
+    return Scaled(group.stored, weight, scale, block, order, dtype)
+
+
+def _check_method(tensor: Tensor, config: Config) -> None:
     if config.method not in (None, *METHODS):
-        quantized = min(tensors.values(), key=lambda tensor: formats.is_wide(tensor.dtype))
-        raise ValueError(
-            f"cannot load {quantized}: {config.file} gives the unknown quantization method "
-            f"{config.method!r}. The known ones are {', '.join(METHODS)}"
+        raise unknown_metadata(
+            f"cannot load {tensor}: {config.file} gives the unknown quantization method "
+            f"{config.method!r}. The known ones are {', '.join(METHODS)}",
+            "quant_method",
         )
 
 
-def _check_no_scale_elsewhere(bare: list[Tensor], loaded: list[Path], folder: Path) -> None:
-    """Part of a checkpoint can hold a weight without its scale."""
+def _scales_elsewhere(
+    bare: list[Tensor], loaded: list[Path], folder: Path
+) -> Iterator[tuple[str, str]]:
+    """Part of a checkpoint can hold a weight without its scale. Yields the surest cause last."""
+    for index in shards.files_in(folder, shards.ANY_INDEX):
+        shard_of = shards.read_index(index)
+        for weight in (each for each in bare if shard_of.get(each.name) == each.file.name):
+            if scale := next((n for n in scale_names(weight.name) if n in shard_of), None):
+                yield weight.name, f"the scale of {weight} is in {shard_of[scale]}; load {index}"
+    missing = (name for name in shards.missing_shards(loaded) if not (folder / name).exists())
+    if shard := next(missing, None):
+        for weight in bare:
+            yield weight.name, f"{weight} has no scale, which may be in the missing shard {shard}"
     for file in set(shards.files_in(folder, shards.ANY_FILE)) - set(loaded):
         names: Mapping[str, Tensor] = {}
         with contextlib.suppress(OSError, ValueError):  # A broken neighbour is not this load's.
@@ -48,14 +107,5 @@ def _check_no_scale_elsewhere(bare: list[Tensor], loaded: list[Path], folder: Pa
         for weight in bare:
             # A file that has the weight too is another model.
             if weight.name not in names and any(n in names for n in scale_names(weight.name)):
-                raise ValueError(
-                    f"the scale of {weight} is in {file}; load an index or a folder that has both"
-                )
-    for name in shards.missing_shards(loaded):
-        if not (folder / name).exists():
-            raise ValueError(f"{bare[0]} has no scale, which may be in the missing shard {name}")
-    for index in shards.files_in(folder, shards.ANY_INDEX):
-        shard_of = shards.read_index(index)
-        for weight in (each for each in bare if shard_of.get(each.name) == each.file.name):
-            if scale := next((n for n in scale_names(weight.name) if n in shard_of), None):
-                raise ValueError(f"the scale of {weight} is in {shard_of[scale]}; load {index}")
+                cause = f"the scale of {weight} is in {file}"
+                yield weight.name, f"{cause}; load an index or a folder that has both"

@@ -1,13 +1,15 @@
 """Checkpoints written without the code under test, and a comparison of bits."""
 
 import json
+import re
 
 import jax
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
-from jax_fp8 import Fp8Array
-from tests.support import E4M3FN, bits, normal
+from jax_fp8 import Fp8Array, load
+from tests.support import E4M3FN, bits, f64, normal
 
 INDEX = "model.safetensors.index.json"
 
@@ -18,6 +20,21 @@ def codes(*shape):
 
 def scales(*shape):
     return np.random.default_rng(1).uniform(1, 2, shape).astype(np.float32)
+
+
+def exponents(*shape):
+    """E8M0 scales, as the bytes in which exporters write them."""
+    return np.random.default_rng(2).integers(110, 140, shape, np.uint8)
+
+
+def as_bytes(value):
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def with_header(metadata):
+    """A `save` for `write`. Values other than strings become JSON."""
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
+    return lambda tensors, file: save_file(tensors, file, texts)
 
 
 def quantization(method="fp8", **settings):
@@ -47,6 +64,23 @@ def assert_same(actual, expected):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         np.testing.assert_array_equal(bits(a), bits(b))
+
+
+def assert_values(q, data, scale, *sizes):
+    """Each element is its code times its block's scale. An axis has a size, or a list of them."""
+    dense = np.exp2(scale - 127.0) if scale.dtype == np.uint8 else f64(scale)
+    for axis, (size, length) in enumerate(zip(sizes, data.shape, strict=True)):
+        dense = dense.repeat(size, axis).take(range(length), axis)
+    assert q.data.dtype == data.dtype
+    np.testing.assert_array_equal(f64(q), f64(data) * dense)
+
+
+def advice(path, cause, given=None, **facts):
+    """The arguments that the error offers, each as a dict. `facts` fill in the blanks."""
+    with pytest.raises(ValueError, match=cause) as error:
+        load(path, **given or {})
+    offers = re.findall(r", pass (\w+=.*)$", str(error.value), re.MULTILINE)
+    return [eval(f"dict({offer})", facts) for offer in offers]
 
 
 def blocked(dtype="bfloat16"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import assert_same, blocked, codes, quantization, scales, write
+from tests.checkpoints.files import advice, assert_same, blocked, codes, quantization, scales, write
 from tests.support import BF16, E4M3FN, E8M0, F16, F32
 
 W = codes(256, 256)
@@ -108,6 +108,34 @@ REFUSED = {
         {"a.weight": W, "a.weight_scale": scales(256, 8)},
         "block size of 'a.weight'.*is missing",
     ),
+    "second scale under another name": (
+        {"a.weight": W, "a.scale_weight": scales(), "a.scale_weight_tensor": scales()},
+        "'a.scale_weight_tensor'.*not data times scale",
+    ),
+    "bitsandbytes": (
+        {
+            "a.weight": np.zeros((8, 1), np.uint8),
+            "a.weight.absmax": scales(2),
+            "a.weight.quant_state.bitsandbytes__nf4": np.zeros(9, np.uint8),
+        },
+        "'a.weight.*not data times scale",
+    ),
+    "packed": (
+        {"a.weight_packed": W.view(np.uint8), "a.weight_scale": codes(256, 32)},
+        "'a.weight_scale'.*pairs with no",
+    ),
+    "mxfp4": (
+        {"e.up_blocks": np.zeros((2, 2, 16), np.uint8), "e.up_scales": np.ones((2, 2), np.uint8)},
+        "'e.up_scales'.*pairs with no",
+    ),
+    "unknown record": (
+        {"a.weight": W, "a.weight_scale": scales(), "a.other_quant": np.ones(9, np.uint8)},
+        "'a.other_quant'.*metadata of an unknown kind",
+    ),
+    "torchao with no header": (
+        {"a._weight_qdata": W, "a._weight_scale": scales(256, 1)},
+        "'a._weight_scale'.*pairs with no",
+    ),
     "rows or columns": ({"e": codes(2, 8, 8), "e_scale": scales(2, 8)}, "'e_scale'.*any of"),
 }
 
@@ -117,6 +145,21 @@ def test_refused(tmp_path, name):
     tensors, message = REFUSED[name]
     with pytest.raises(ValueError, match=message):
         fp8.load(write(tmp_path, tensors))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_ways_past_a_refusal(tmp_path, name):
+    """No weight comes without its scale, and no tensor is lost."""
+    odd, message = REFUSED[name]
+    sound = {"z.weight": W, "z.weight_scale_inv": scales(2, 2), "norm.weight": scales(4)}
+    *_, raw, exclude = advice(write(tmp_path, odd | sound), message)
+    rest = fp8.load(tmp_path, **exclude)
+    assert rest.keys() - {"a.weight"} == {"z.weight", "norm.weight"}
+    assert ("a.weight" in rest) == (name == "no weight, unlike its peers")
+    assert rest["z.weight"].block == (128, 128)
+    stored = {n: odd[n] for n in odd if not ("a.weight" in rest and n.startswith("a."))}
+    assert_same(fp8.load(tmp_path, **raw), rest | stored)
+    assert_same(fp8.load(tmp_path, raw=True), odd | sound)
 
 
 def groups(*sizes):

@@ -123,8 +123,8 @@ def rewritten(file, change):
 
 
 def test_newer_version(file):
-    with pytest.raises(ValueError, match="model.safetensors has format version 2.*upgrade"):
-        fp8.load(rewritten(file, lambda metadata: metadata | {"jax_fp8.version": "2"}))
+    with pytest.raises(ValueError, match="model.safetensors has format version 3.*upgrade"):
+        fp8.load(rewritten(file, lambda metadata: metadata | {"jax_fp8.version": "3"}))
 
 
 def test_stripped_metadata_does_not_drop_the_scales(file):
@@ -144,12 +144,12 @@ def test_damaged_metadata(file, edit):
 @pytest.mark.parametrize(
     ("tensors", "error", "message"),
     [
-        (lambda: {"layer": {"w": scales(2)}}, TypeError, "flat dict.*'layer' is a dict"),
-        (lambda: {1: scales(2)}, TypeError, "must be a string"),
+        (lambda: {"layer": {"w": {1, 2}}}, TypeError, "'layer/w' is a set"),
+        (lambda: {b"w": scales(2)}, TypeError, "a key must be a string.*b'w'"),
         (lambda: {"__metadata__": scales(2)}, TypeError, "other than '__metadata__'"),
-        (lambda: {"key": jax.random.key(0)}, TypeError, "'key' has dtype"),
+        (lambda: {"key": jax.random.key(0)}, TypeError, "'key' has dtype.*key_data"),
         (lambda: {"text": np.array(["a"])}, TypeError, "'text' has dtype"),
-        (lambda: [scales(2)], TypeError, "got a list"),
+        (lambda: "model.safetensors", TypeError, "a path and then a tree"),
         (lambda: {"w": jax.tree.map(f64, random_fp8(0, (2, 2)))}, ValueError, "cannot save 'w'"),
     ],
 )

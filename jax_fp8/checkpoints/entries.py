@@ -1,0 +1,68 @@
+"""What `load` plans from the headers: arrays that are still on disk."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jax_fp8.blocks import Block, Shape, inverse, permuted
+from jax_fp8.checkpoints.container import Tensor
+
+
+@dataclass(frozen=True)
+class Rearranged:
+    """A tensor whose elements the file holds in another order, or with padding."""
+
+    source: Tensor
+    shape: Shape
+    rearrange: Callable[[np.ndarray], np.ndarray]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def read(self) -> np.ndarray:
+        return np.ascontiguousarray(self.rearrange(self.source.read()))
+
+
+Readable = Tensor | Rearranged
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """The arguments of `from_stored`. The scale has the data's rank."""
+
+    stored: tuple[Tensor, ...]  # As the file has them.
+    data: Readable
+    scale: Readable
+    block: Block | None
+    order: tuple[int, ...]
+    dtype: np.dtype
+    is_cache: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return permuted(self.data.shape, inverse(self.order))
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scale.nbytes
+
+
+@dataclass(frozen=True)
+class Value:
+    """A number or a string of a saved tree."""
+
+    value: bool | int | float | str
+    nbytes = 0
+
+
+Entry = Tensor | Scaled | Value
