@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Collection
-from typing import Any
 
-from jax_fp8.blocks import Shape
 from jax_fp8.checkpoints.config import MX, PER_ROW, Json
 from jax_fp8.checkpoints.container import Tensor
 from jax_fp8.checkpoints.json_files import MALFORMED
@@ -18,7 +16,11 @@ RECORD = "comfy_quant"
 _MODEL_PREFIX = "model.diffusion_model."
 # The last two choose how the product is computed, and what the weight was before.
 _FIELDS = ("format", "group_size", "orig_shape", "full_precision_matrix_mult", "orig_dtype")
-_BY_TENSOR = ("float8_e4m3fn", "float8_e5m2")
+_MXFP8 = "mxfp8"
+_BY_ROW = "float8_e4m3fn_rowwise"
+_BY_BLOCK = "float8_e4m3fn_blockwise"
+_BY_GROUP = "float8_e4m3fn_block3d"
+_FORMATS = ("float8_e4m3fn", "float8_e5m2", _BY_ROW, _BY_BLOCK, _BY_GROUP, _MXFP8)
 _MX_PADDING = 32
 
 
@@ -45,9 +47,8 @@ def header_records(text: str, names: Collection[str]) -> dict[str, Json]:
 
 def _flat(record: Json) -> Json:
     """Some converters put fields under `params`."""
-    return {key: value for key, value in record.items() if key != "params"} | (
-        record.get("params") or {}
-    )
+    fields = {key: value for key, value in record.items() if key != "params"}
+    return fields | (record.get("params") or {})
 
 
 def read_layout(
@@ -55,12 +56,11 @@ def read_layout(
 ) -> Layout:
     try:
         own = {} if in_tensor is None else _flat(json.loads(in_tensor.read().tobytes()))
-        for key in own.keys() & in_header.keys() - set(ignored):
+        for key in own.keys() & in_header.keys():
             if own[key] != in_header[key]:
                 cause = f"{in_tensor} gives {key!r} as {own[key]!r}, but the header gives "
                 raise unknown_metadata(f"{cause}{in_header[key]!r}", HEADER_KEY)
-        record = {key: value for key, value in (in_header | own).items() if key not in ignored}
-        return _layout(weight, record, ignored)
+        return _layout(weight, in_header | own, ignored)
     except LayoutError:
         raise
     except MALFORMED as error:
@@ -69,31 +69,32 @@ def read_layout(
 
 
 def _layout(weight: Tensor, record: Json, ignored: Collection[str]) -> Layout:
+    """`ignored` only excuses what is not understood, since it applies to every layer."""
     for field, value in record.items():
         # An option that is switched off, such as `convrot`, changes nothing.
-        if field not in _FIELDS and value is not False:
+        if field not in _FIELDS and field not in ignored and value is not False:
             cause = f"ComfyUI's record of {weight} has the unknown field {field!r}: {value!r}"
             raise unknown_metadata(cause, field)
-    kind = _BY_TENSOR[0] if "format" in ignored else record["format"]
+    kind = record["format"]
+    if kind not in _FORMATS and "format" not in ignored:
+        cause = f"{weight} is in ComfyUI's format {kind!r}, which is unknown"
+        raise unknown_metadata(cause, "format")
     (size,) = checked_block([record.get("group_size")])
-    shape = _unpadded_shape(weight, record.get("orig_shape", weight.shape), kind)
-    if kind == "mxfp8":
+
+    shape = tuple(map(int, record.get("orig_shape", weight.shape)))
+    padded = tuple(n + -n % _MX_PADDING for n in shape) if kind == _MXFP8 else shape
+    if weight.shape not in (shape, padded):
+        if "orig_shape" not in ignored:
+            cause = f"ComfyUI's record of {weight} gives the shape {shape}"
+            raise unknown_metadata(cause, "orig_shape")
+        shape = weight.shape
+
+    if kind == _MXFP8:
         return Layout((1, size) if size else MX, TILED, shape)
-    if kind == "float8_e4m3fn_blockwise" and size:
+    if kind == _BY_BLOCK and size:
         return Layout((size, size))
-    if kind == "float8_e4m3fn_block3d" and size:
+    if kind == _BY_GROUP and size:
         return Layout((1, size))
-    if kind == "float8_e4m3fn_rowwise":
-        return Layout(PER_ROW if len(weight.shape) == 2 else None)
-    if kind in (*_BY_TENSOR, "float8_e4m3fn_blockwise", "float8_e4m3fn_block3d"):
-        return Layout()
-    raise unknown_metadata(f"{weight} is in ComfyUI's format {kind!r}, which is unknown", "format")
-
-
-def _unpadded_shape(weight: Tensor, stated: Any, kind: str) -> Shape:
-    shape = tuple(map(int, stated))
-    padded = tuple(n + -n % _MX_PADDING for n in shape) if kind == "mxfp8" else shape
-    if kind.startswith(("float8", "mxfp8")) and weight.shape not in (shape, padded):
-        cause = f"ComfyUI's record of {weight} gives the shape {shape}"
-        raise unknown_metadata(cause, "orig_shape")
-    return shape
+    if kind == _BY_ROW and len(shape) == 2:
+        return Layout(PER_ROW)
+    return Layout()

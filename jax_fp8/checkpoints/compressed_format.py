@@ -1,11 +1,8 @@
-"""A model as the tensors and the config of compressed-tensors, which vLLM and transformers read."""
+"""A model in the format of compressed-tensors, which vLLM and transformers read."""
 
 import copy
-import json
 import re
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,18 +11,15 @@ import numpy as np
 from jax_fp8 import formats
 from jax_fp8.array import Fp8Array, cache_form, is_fp8_array
 from jax_fp8.blocks import broadcast_block
-from jax_fp8.checkpoints import comfyui, pairing, trees
+from jax_fp8.checkpoints import comfyui, compressed_config, pairing, trees
 from jax_fp8.checkpoints.config import LANGUAGE_MODELS, QUANTIZATION_KEYS, Json, model_types
 from jax_fp8.checkpoints.saved_format import checked, on_host
 
 _MX_GROUP = 32
-_HEADS = ("lm_head", "embed_out")
 # The readers apply scales in linear layers only. Embedding tables and routers are not those.
 _NOT_LINEAR = re.compile(r"(.*\.)?(\w*embed(?!_out)\w*|wte|wpe|shared|\w*gate|router)")
 # Nor are these models' layers, which transformers builds from its own Conv1D.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-# vLLM joins these into one matrix.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def encode(tree: Any, config: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], Json]:
@@ -55,19 +49,14 @@ def encode(tree: Any, config: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
             schemes[module] = None
     if not any(schemes.values()):
         raise ValueError("the tree has no Fp8Array for a linear layer; quantize it first")
-    _warn_of_mixed_fusions(schemes)
+    quantization = compressed_config.quantization(schemes)
 
     for section in sections:
         for key in QUANTIZATION_KEYS:
             section.pop(key, None)
-        if any(schemes[head] for head in _heads(schemes)):
+        if compressed_config.head_scheme(schemes):
             section["tie_word_embeddings"] = False  # Or the table would replace this head.
-    # A tied head has no tensor, but is a linear layer all the same.
-    return tensors, config | {"quantization_config": _quantization({"lm_head": None} | schemes)}
-
-
-def _heads(modules: Iterable[str]) -> list[str]:
-    return [module for module in modules if module.rpartition(".")[2] in _HEADS]
+    return tensors, config | {"quantization_config": quantization}
 
 
 def _dotted(tree: Any) -> dict[str, Any]:
@@ -133,42 +122,3 @@ def _scheme_and_scale(name: str, q: Fp8Array) -> tuple[Json, np.ndarray]:
             "or dequantize it",
         )
     return {"strategy": "group", "group_size": width}, scale
-
-
-def _warn_of_mixed_fusions(schemes: Mapping[str, Json | None]) -> None:
-    for module, scheme in schemes.items():
-        parent, _, leaf = module.rpartition(".")
-        for fused in (each for each in _FUSED if leaf == each[0]):
-            if any(schemes.get(f"{parent}.{other}", scheme) != scheme for other in fused):
-                warnings.warn(
-                    f"{', '.join(fused)} of {parent!r} are not quantized alike. transformers can "
-                    "serve that, but vLLM joins them into one matrix, and will refuse it.",
-                    stacklevel=5,
-                )
-                return
-
-
-def _quantization(schemes: Mapping[str, Json | None]) -> Json:
-    modules = defaultdict(list)
-    for module, scheme in schemes.items():
-        if scheme is not None:
-            modules[json.dumps(scheme)].append(module)
-    groups = []
-    for text, targets in modules.items():
-        scheme = json.loads(text)
-        if len(modules) == 1:
-            # A class still matches where a reader renames modules. vLLM's head is not of it.
-            targets = ["Linear", *_heads(targets)]
-        weights = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False, **scheme}
-        kind = "mxfp8-quantized" if "scale_dtype" in scheme else "float-quantized"
-        groups.append(
-            {"targets": targets, "weights": weights, "input_activations": None, "format": kind}
-        )
-    kinds = {group["format"] for group in groups}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": [module for module, scheme in schemes.items() if scheme is None],
-    }

@@ -38,7 +38,7 @@ Readable = Tensor | Rearranged
 
 @dataclass(frozen=True)
 class Scaled:
-    """The arguments of `from_stored`. The scale has the data's rank."""
+    """An `Fp8Array`'s leaves and storage. The scale fits the data, and has its rank."""
 
     stored: tuple[Tensor, ...]  # As the file has them.
     data: Readable

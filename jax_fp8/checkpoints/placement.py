@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 
-from jax_fp8.array import Fp8Array, from_stored, is_fp8_array
+from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.checkpoints import patterns, trees
 from jax_fp8.checkpoints.entries import Entry, Readable, Scaled, Value
 from jax_fp8.ops import sharding as leaf_shardings
-from jax_fp8.storage import Storage
+from jax_fp8.storage import Memo, Storage
 
 _PLACEMENT_TYPES = (Sharding, jax.P, jax.Device)
 
@@ -21,7 +21,7 @@ def plan(shardings: Any, entries: Mapping[str, Entry]) -> dict[str, Any]:
     arrays = {name: entry for name, entry in entries.items() if not isinstance(entry, Value)}
     if shardings is None or isinstance(shardings, _PLACEMENT_TYPES) or is_fp8_array(shardings):
         given = dict.fromkeys(arrays, shardings)
-    elif callable(shardings) and jax.tree.structure(shardings).node_data() is None:
+    elif callable(shardings) and jax.tree.leaves(shardings) == [shardings]:
         given = {name: shardings(name, entry.shape) for name, entry in arrays.items()}
     else:
         given = _by_name(shardings, arrays)
@@ -82,7 +82,7 @@ def _of_leaves(entry: Readable | Scaled, placement: Any) -> Any:
     if not isinstance(entry, Scaled):
         return _checked(_concrete(placement), entry)
     leaves = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (entry.data, entry.scale)]
-    abstract = jax.eval_shape(lambda *arrays: _joined(entry, *arrays), *leaves)
+    abstract = _joined(entry, *leaves)
     if not is_fp8_array(placement):
         placement = leaf_shardings.shardings(abstract, _concrete(placement))
     elif _storage(placement) != _storage(abstract):
@@ -104,7 +104,9 @@ def _storage(q: Fp8Array) -> Storage:
 
 
 def _joined(entry: Scaled, data: Any, scale: Any) -> Fp8Array:
-    return from_stored(data, scale, entry.block, entry.order, entry.dtype, entry.is_cache)
+    """The plan has checked that the leaves fit. Doing so again is slow for many tensors."""
+    storage = Storage.of(entry.block, entry.order, entry.dtype, entry.is_cache)
+    return Fp8Array.tree_unflatten((storage, Memo(None)), (data, scale))
 
 
 def read(entry: Entry, placement: Any) -> Any:

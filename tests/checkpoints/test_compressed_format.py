@@ -58,7 +58,7 @@ def test_tables_and_routers_are_widened(tmp_path):
     tree = {f"{m}.weight": rows() for m in ("m.embed_tokens", "m.mlp.gate", "m.up", "lm_head")}
     config = export(tmp_path, tree, CONFIG | {"tie_word_embeddings": True})
     assert config["tie_word_embeddings"] is False
-    assert config["quantization_config"]["ignore"] == ["m.embed_tokens", "m.mlp.gate"]
+    assert config["quantization_config"]["ignore"][:2] == ["m.embed_tokens", "m.mlp.gate"]
     group = config["quantization_config"]["config_groups"]["group_0"]
     assert group["targets"] == ["Linear", "lm_head"]
     table = fp8.load(tmp_path)["m.embed_tokens.weight"]
@@ -151,6 +151,12 @@ def test_bad_arguments(folder, arguments, error, message):
     with pytest.raises(error, match=message):
         fp8.save(folder, **usual | arguments)
     assert contents(folder) == before
+
+
+def test_a_layers_experts_must_be_alike(tmp_path):
+    tree = {"a.experts.0.up.weight": rows(), "a.experts.1.up.weight": scales(8, 64)}
+    with pytest.raises(ValueError, match="cannot hold 'a.experts.1.up.weight'.*stack"):
+        export(tmp_path, tree)
 
 
 def test_bad_targets(folder):

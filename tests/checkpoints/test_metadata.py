@@ -98,6 +98,17 @@ def test_unknown_comfyui_records(tmp_path, record, cause, where):
     assert_same(fp8.load(tmp_path, **raw)["a.weight_scale"], scale)
 
 
+def test_ignoring_one_layers_format_keeps_the_others(tmp_path):
+    data, scale = codes(192, 192), scales(2, 2)
+    records = {
+        "a.comfy_quant": as_bytes({"format": "fp8_new"}),
+        "b.comfy_quant": as_bytes({"format": "float8_e4m3fn_blockwise", "group_size": 96}),
+    }
+    write(tmp_path, SCALED | records | {"b.weight": data, "b.weight_scale": scale})
+    ignore, *_ = advice(tmp_path, "'fp8_new'")
+    assert_values(fp8.load(tmp_path, **ignore)["b.weight"], data, scale, 96, 96)
+
+
 def test_a_record_that_is_not_json(tmp_path):
     write(tmp_path, SCALED | {"a.comfy_quant": np.array([123, 255], np.uint8)})
     with pytest.raises(ValueError, match="record of 'a.weight'.* is malformed"):

@@ -1,5 +1,6 @@
 """transformers and compressed-tensors load what `save` exports, and give the same logits."""
 
+import fnmatch
 import functools
 
 import jax
@@ -104,3 +105,51 @@ def test_a_calibrated_model_with_a_tied_head(tmp_path):
     params8 = quantizing.quantize(*wide_model(settings), "float32", batches)
     assert isinstance(params8["model.embed_tokens.weight"], fp8.Fp8Array)
     assert_served(tmp_path, settings, params8)
+
+
+SMALL = {key: SETTINGS[key] for key in SETTINGS if key != "model_type"} | {"num_hidden_layers": 2}
+TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "image_size": 28}
+MULTIMODAL = {
+    "text_config": SMALL | {"head_dim": 32},
+    "vision_config": TOWER | {"num_hidden_layers": 1, "patch_size": 14},
+    "mm_tokens_per_image": 4,
+}
+EXPERTS = SMALL | {"num_local_experts": 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "settings", "blocks"),
+    [
+        ("gemma3", MULTIMODAL, {"language*_proj*": (1, None)}),
+        ("gemma3", MULTIMODAL, {"language*0.mlp*": (1, None), "language*1.self*": (64, 64)}),
+        ("gpt_neox", SMALL, {"*": (1, None)}),
+        ("gpt_neox", SMALL, {"embed_out*": (1, None), "*.mlp.*": None}),
+        ("mixtral", EXPERTS, {"*": (1, None)}),
+        ("mixtral", EXPERTS, {"*.1.*.experts.*": (1, None), "*.self_attn.*": (64, 64)}),
+    ],
+)
+def test_models_whose_modules_transformers_renames(tmp_path, model_type, settings, blocks):
+    """Against the same model with dequantized weights."""
+    auto = transformers.AutoModelForCausalLM
+    wide, exported = tmp_path / "wide", tmp_path / "fp8"
+    torch.manual_seed(0)
+    auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).save_pretrained(
+        wide
+    )
+    params = fp8.load(wide)
+    for pattern, block in blocks.items():
+        names = [name for name in fnmatch.filter(params, pattern) if params[name].ndim == 2]
+        assert names
+        params |= {name: fp8.quantize(params[name], block=block) for name in names}
+    fp8.save(exported, params, format="compressed-tensors", config=wide)
+    fp8.save(wide / "model.safetensors", {name: np.asarray(x) for name, x in params.items()})
+
+    model, report = auto.from_pretrained(exported, output_loading_info=True)
+    assert not any(report.values())
+    with torch.no_grad():
+        logits, expected = (
+            each(torch.tensor([PROMPT])).logits for each in (model, auto.from_pretrained(wide))
+        )
+    bound = TOLERANCES["float32"] * float(expected.abs().max())
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=bound)
