@@ -52,6 +52,7 @@ struct Input {
   Stack stack = {};
   Ints contracting = {}, batch = {};
   BlockSizes block = {};
+  GroupScales group_scales = {};
   std::vector<int> free = {};
 };
 
@@ -105,9 +106,17 @@ void check_input(const Call& call, Input& in, int leading) {
     require(in.contracting[i] == in.contracting[i - 1] + 1, names.contracting, " ",
             List{in.contracting}, " must be adjacent axes, in increasing order");
   }
+}
+
+// `groups` is their number, if they cut K.
+void check_input_scale(const Call& call, Input& in, std::optional<int64_t> groups) {
+  const SideNames& names = *in.names;
   const auto block = call.integers(names.block);
   require(in.scale || !block, names.block, " is given without ", names.scale);
-  if (in.scale) in.block = check_scale(names.scale, *in.scale, in.data.dims, block);
+  if (!in.scale) return;
+  in.block = groups ? check_group_scale(names.scale, *in.scale, in.data.dims, block, *groups,
+                                        in.group_scales)
+                    : check_scale(names.scale, *in.scale, in.data.dims, block);
 }
 
 // An axis of the result, and the axis of each operand that it walks (-1 for none).
@@ -168,6 +177,7 @@ void map_operand(const Input& in, std::span<const ResultAxis> axes, int ResultAx
   out.dtype = in.data.dtype;
   out.data = in.data.data;
   out.stack = in.stack;
+  out.group_scales = in.group_scales;
   if (in.scale) {
     out.scale.dtype = in.scale->dtype;
     out.scale.data = in.scale->data;
@@ -251,6 +261,15 @@ void check_groups(const Inputs& in) {
           name_of(sizes.dtype), " of shape ", List{sizes.dims});
 }
 
+int64_t check_groups_along_k(const Inputs& in) {
+  for (const Input* side : {&in.lhs, &in.rhs}) {
+    require(side->data.rank() == 2 && !side->index && side->batch.empty() &&
+                side->contracting.size() == 1 && side->contracting[0] == 0,
+            "a grouped product needs a rank-3 rhs, or else two matrices that contract their rows");
+  }
+  return check_group_sizes(*in.group_sizes);
+}
+
 void read_precision(const Call& call, const Inputs& in, GemmProblem& p) {
   const std::string_view name = call.text("precision").value_or("DEFAULT");
   const PrecisionInfo* info = std::ranges::find(kPrecisions, name, &PrecisionInfo::name);
@@ -273,9 +292,15 @@ GemmProblem describe_gemm(const Call& call) {
                        kLhs.block, kRhs.block, "precision", "epilogue", "constants"});
   Inputs in = assign_roles(call);
   GemmProblem p;
-  p.grouped = in.group_sizes;
+  p.groups_cut_k = in.group_sizes && in.rhs.given->rank() == 2;
+  p.grouped = in.group_sizes && !p.groups_cut_k;
+  if (in.group_sizes) p.group_sizes = static_cast<const int32_t*>(in.group_sizes->data);
   check_input(call, in.lhs, 0);
   check_input(call, in.rhs, p.grouped);
+  std::optional<int64_t> groups_along_k;
+  if (p.groups_cut_k) groups_along_k = check_groups_along_k(in);
+  check_input_scale(call, in.lhs, groups_along_k);
+  check_input_scale(call, in.rhs, groups_along_k);
   read_precision(call, in, p);
   const bool k_matches = std::ranges::equal(
       in.lhs.contracting, in.rhs.contracting,
@@ -286,13 +311,14 @@ GemmProblem describe_gemm(const Call& call) {
   p.k = depth_of(in.lhs);
   if (p.grouped) {
     check_groups(in);
-    p.group_sizes = static_cast<const int32_t*>(in.group_sizes->data);
     p.batch = in.rhs.data.dims[0];
   }
 
   std::vector<ResultAxis> axes = result_axes(in.lhs, in.rhs);
-  const auto lhs_axes = std::span(axes).subspan(in.lhs.batch.size(), in.lhs.free.size());
-  const auto rhs_axes = std::span(axes).last(in.rhs.free.size());
+  if (groups_along_k) axes.insert(axes.begin(), {*groups_along_k, -1, -1});
+  const auto free_axes = std::span(axes).last(in.lhs.free.size() + in.rhs.free.size());
+  const auto lhs_axes = free_axes.first(in.lhs.free.size());
+  const auto rhs_axes = free_axes.last(in.rhs.free.size());
   // A single column is stored just like a single row, and epilogues vectorize along rows.
   const bool transposed =
       !p.grouped && std::ranges::all_of(rhs_axes, [](auto& axis) { return axis.size == 1; });

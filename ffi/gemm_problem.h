@@ -5,6 +5,7 @@
 #include "epilogue.h"
 #include "index_map.h"
 #include "roles.h"
+#include "row_groups.h"
 
 namespace jax_fp8 {
 
@@ -28,6 +29,7 @@ struct GemmOperand {
   int64_t row_stride, k_stride;  // In elements. At least one is 1.
   MappedArray scale;             // Its columns run along K.
   Stack stack;
+  GroupScales group_scales;  // If the problem's groups cut K.
 
   bool k_contiguous() const { return k_stride == 1; }
 };
@@ -40,6 +42,8 @@ struct GemmProblem {
 
   // If grouped, batch entry g multiplies only the next group_sizes[g] rows of the one lhs.
   bool grouped = false;
+  // Or else entry g may sum over only the next group_sizes[g] of K, in operands that all share.
+  bool groups_cut_k = false;
   const int32_t* group_sizes = nullptr;
 
   Epilogue epilogue;

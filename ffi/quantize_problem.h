@@ -1,7 +1,9 @@
 // A validated call to jax_fp8_quantize. Describing reads no buffer's contents.
 #pragma once
 
-#include "scale_blocks.h"
+#include <memory>
+
+#include "row_groups.h"
 
 namespace jax_fp8 {
 
@@ -18,6 +20,14 @@ struct QuantizeProblem {
 
   // For each axis of the input: the block size, at least 1, and the scale's stride.
   BlockSizes block, scale_stride;
+
+  // A second quantization of the same input, which is transposed where this one is not.
+  std::shared_ptr<const QuantizeProblem> second;
+
+  // If the input is a matrix with its rows in groups, each of which is quantized alone.
+  bool grouped;
+  Buffer group_sizes;
+  GroupScales group_scales;
 
   bool has_scale() const { return scale.dtype != DType::kOther; }
 };

@@ -3,9 +3,9 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -
 
 add_library(jax_fp8_cpu STATIC
   levels/portable.cc attention.cc attention_mask.cc attention_tile.cc attention_vectors.cc
-  blocked_product.cc caches.cc epilogue_runner.cc gather.cc gemm.cc gemm_plan.cc gemm_schedule.cc
-  levels.cc operand_reader.cc packer.cc parallel.cc quantize.cc reduce.cc scratch.cc self_check.cc
-  stream_product.cc trial.cc window_folder.cc write.cc)
+  blocked_product.cc caches.cc converter.cc epilogue_runner.cc gather.cc gemm.cc gemm_plan.cc
+  gemm_schedule.cc levels.cc operand_reader.cc packer.cc parallel.cc quantize.cc reduce.cc
+  scratch.cc self_check.cc stream_product.cc trial.cc window_folder.cc write.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(jax_fp8_cpu PUBLIC jax_fp8_core Threads::Threads)
 

@@ -26,8 +26,8 @@ class Worker {
     const int64_t step = task / col_tiles % steps, nth_batch = task / col_tiles / steps;
     const int64_t batch = section.batches.start + nth_batch;
 
-    const OperandReader lhs(kernels_, p_.lhs, batch, p_.wide_precision);
-    const OperandReader rhs(kernels_, p_.rhs, batch, p_.wide_precision);
+    const OperandReader lhs(kernels_, p_.lhs, batch, section.k_start, p_.wide_precision);
+    const OperandReader rhs(kernels_, p_.rhs, batch, section.k_start, p_.wide_precision);
     TileProduct tile{kernels_,
                      plan,
                      plan.swapped ? rhs : lhs,

@@ -14,24 +14,29 @@ constexpr double kThreadsThatMemoryFeeds = 64;
 // Calls body(batches, rows, k) for the whole batch, or for each group and the rows after the last.
 template <typename Body>
 void for_each_product(const GemmProblem& p, Body&& body) {
-  const auto visit = [&](Range batches, Range rows, int64_t k) {
+  const auto visit = [&](Range batches, Range rows, Range k) {
     if (batches.count > 0 && rows.count > 0 && p.n > 0) body(batches, rows, k);
   };
-  if (!p.grouped) return visit({0, p.batch}, {0, p.m}, p.k);
-  int64_t row = 0;
-  for (int64_t group = 0; group < p.batch; ++group) {
-    const int64_t count = std::clamp<int64_t>(p.group_sizes[group], 0, p.m - row);
-    visit({group, 1}, {row, count}, p.k);
-    row += count;
+  if (p.groups_cut_k) {
+    for_each_group(p.group_sizes, p.batch, p.k, [&](int64_t group, int64_t first, int64_t count) {
+      visit({group, 1}, {0, p.m}, {first, count});
+    });
+  } else if (p.grouped) {
+    const int64_t end = for_each_group(p.group_sizes, p.batch, p.m,
+                                       [&](int64_t group, int64_t first, int64_t count) {
+                                         visit({group, 1}, {first, count}, {0, p.k});
+                                       });
+    visit({0, 1}, {end, p.m - end}, {0, 0});
+  } else {
+    visit({0, p.batch}, {0, p.m}, {0, p.k});
   }
-  visit({0, 1}, {row, p.m - row}, 0);
 }
 
 int64_t useful_threads(const GemmProblem& p, const Tuning& tuning, int64_t available) {
   double bytes = 0, multiplies = 0;
-  for_each_product(p, [&](Range batches, Range rows, int64_t k) {
+  for_each_product(p, [&](Range batches, Range rows, Range k) {
     // Storing a result costs about as much as 32 more of K.
-    const double depth = batches.count * std::max<double>(k, 32);
+    const double depth = batches.count * std::max<double>(k.count, 32);
     bytes += depth * (rows.count * size_of(p.lhs.dtype) + p.n * size_of(p.rhs.dtype));
     multiplies += depth * rows.count * p.n;
   });
@@ -100,13 +105,18 @@ class Scheduler {
 Schedule schedule_gemm(const GemmProblem& p, const Kernels& kernels, int64_t available_threads) {
   Schedule schedule{useful_threads(p, kernels.tuning, available_threads), {}, {}};
   Scheduler scheduler(schedule, kernels.group);
-  for_each_product(p, [&](Range batches, Range rows, int64_t k) {
-    // The product's share of the threads.
-    const int64_t share = std::ceil(1.0 * schedule.threads * rows.count / p.m / batches.count);
-    GemmPlan plan = plan_gemm(p, rows.count, kernels, share);
-    if (k == 0) plan.shares_panels = false;
+  // A group of K is planned as a product of its own length.
+  std::optional<GemmProblem> group;
+  if (p.groups_cut_k) group = p;
+  for_each_product(p, [&](Range batches, Range rows, Range k) {
+    const double part = group ? (k.count + 1.0) / (p.k + p.batch) : 1.0 * rows.count / p.m;
+    const int64_t threads = std::ceil(schedule.threads * part / batches.count);
+    if (group) group->k = k.count;
+    GemmPlan plan = plan_gemm(group ? *group : p, rows.count, kernels, threads);
+    if (k.count == 0) plan.shares_panels = false;
     const Range all_n{0, p.n};
-    scheduler.add({plan, batches, plan.swapped ? all_n : rows, plan.swapped ? rows : all_n, k});
+    scheduler.add({plan, batches, plan.swapped ? all_n : rows, plan.swapped ? rows : all_n, k.count,
+                   k.start});
   });
   scheduler.end_round();
   return schedule;

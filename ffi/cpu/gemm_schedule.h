@@ -13,6 +13,7 @@ struct Section {
   GemmPlan plan;
   Range batches, rows, cols;  // Rows of the strip operand, and of the panel operand.
   int64_t k;                  // 0 for the rows past the last group.
+  int64_t k_start;            // Not 0 only if groups cut K.
   // Where its panels lie in the shared block, as [batch][column of tiles][slice].
   int64_t shared_offset = 0;
   // A task packs one slice of the panels for a column of tiles, or else computes one tile.

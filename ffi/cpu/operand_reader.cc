@@ -5,15 +5,19 @@
 namespace jax_fp8::cpu {
 
 OperandReader::OperandReader(const Kernels& kernels, const GemmOperand& operand, int64_t batch,
-                             WidePrecision precision)
+                             int64_t k_start, WidePrecision precision)
     : kernels_(kernels),
       operand_(operand),
-      scale_(advance(operand.scale.data, operand.scale.dtype, operand.scale.batch.offset(batch))),
+      scale_(
+          advance(operand.scale.data, operand.scale.dtype,
+                  operand.scale.batch.offset(batch) + operand.group_scales.offset(batch, k_start))),
       run_(operand.scale.cols.run()),
       runs_(operand.scale.cols.by_runs(run_)),
       rounds_(precision == WidePrecision::kBF16 && is_wide(operand.dtype) &&
               operand.dtype != DType::kBF16) {
-  data_ = advance(operand.data, dtype(), operand.stack.offset() + operand.batch.offset(batch));
+  data_ =
+      advance(operand.data, dtype(),
+              operand.stack.offset() + operand.batch.offset(batch) + k_start * operand.k_stride);
 }
 
 Window OperandReader::window(Range rows, Range k) const {

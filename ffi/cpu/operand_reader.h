@@ -8,7 +8,8 @@ namespace jax_fp8::cpu {
 
 class OperandReader {
  public:
-  OperandReader(const Kernels& kernels, const GemmOperand& operand, int64_t batch,
+  // If groups cut K, `batch` is a group, and K is counted from its `k_start`.
+  OperandReader(const Kernels& kernels, const GemmOperand& operand, int64_t batch, int64_t k_start,
                 WidePrecision precision);
 
   DType dtype() const { return operand_.dtype; }

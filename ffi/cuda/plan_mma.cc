@@ -65,6 +65,7 @@ Shape choose_shape(const GemmProblem& problem, bool light) {
 Decision plan_mma(const GemmProblem& problem, const Hardware& hardware) {
   const GemmOperand &lhs = problem.lhs, &rhs = problem.rhs;
   if (!is_fp8(lhs.dtype) && !is_fp8(rhs.dtype)) return Declined{"neither operand is FP8"};
+  if (problem.groups_cut_k) return Declined{"its groups cut K"};
   if (exceeds_extent(problem)) return Declined{"an axis has more than 2^31 elements"};
   if (scale_run(lhs) % 16 != 0 || scale_run(rhs) % 16 != 0) {
     return Declined{"a scale's block along K is not a multiple of 16"};

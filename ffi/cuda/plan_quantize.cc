@@ -21,6 +21,8 @@ std::vector<CellAxis> scale_axes(const QuantizeProblem& problem) {
 }  // namespace
 
 Decision plan_quantize(const QuantizeProblem& problem, const Hardware& hardware) {
+  if (problem.second) return Declined{"two quantizations in one call are for the CPU"};
+  if (problem.grouped) return Declined{"rows in groups are for the CPU"};
   if (problem.input.size() == 0) {
     if (problem.computes_scale && problem.scale.size() > 0) return Declined{"its blocks are empty"};
     return Plan{"quantize empty", ""};

@@ -92,6 +92,7 @@ void write_instruction(Source& out, const GemmProblem& problem, int width) {
 }  // namespace
 
 Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
+  if (problem.groups_cut_k) return Declined{"its groups cut K"};
   if (const char* reason = objection(problem)) return Declined{reason};
   const bool promotes = problem.accumulation == Accumulation::kPromoted ||
                         scale_run(problem.lhs) != 0 || scale_run(problem.rhs) != 0;
