@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core.primitives import remat_p
+from jaxlib import xla_client
 
 
 def struct_of(aval: Any) -> jax.ShapeDtypeStruct:
@@ -103,6 +104,13 @@ def with_constants_as_inputs(closed: Any) -> tuple[Any, Sequence[Any]]:
 
     avals = [struct_of(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
     return open_jaxpr(jax.make_jaxpr(call)(*avals))[0], consts
+
+
+def array_result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
+    """What makes an array of a program's result. Older releases must be told not to check it."""
+    make: Any = xla_client.array_result_handler
+    options = {"_skip_checks": True} if "_skip_checks" in make.__doc__ else {}
+    return make(aval, sharding, committed, **options)
 
 
 def bind_again(eqn: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """How wide operands are quantized."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from jax.typing import DTypeLike
@@ -56,18 +56,42 @@ class Spec:
         return tuple(block)
 
 
+# For the two operands of a product. None leaves one as it is.
+Specs = tuple[Spec | None, Spec | None]
+PRODUCTS = ("forward", "input_gradient", "weight_gradient")
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """The formats of a product's two operands, and of the gradient in its backward products."""
+    """The formats of a product's two operands, and of the gradient in its backward products.
+
+    `wide` names the products whose operands are not quantized, of "forward", "input_gradient"
+    and "weight_gradient".
+    """
 
     activation: Spec
     weight: Spec
     gradient: Spec
+    wide: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        for name, spec in vars(self).items():
-            if not isinstance(spec, Spec):
+        for name in ("activation", "weight", "gradient"):
+            if not isinstance(spec := getattr(self, name), Spec):
                 raise TypeError(f"a Recipe's {name} must be a Spec; got {spec!r}")
+        names = [self.wide] if isinstance(self.wide, str) else self.wide
+        if not isinstance(names, Collection) or any(name not in PRODUCTS for name in names):
+            raise ValueError(f"a Recipe's wide must list some of {PRODUCTS}; got {self.wide!r}")
+        object.__setattr__(self, "wide", tuple(name for name in PRODUCTS if name in names))
+
+    def specs(self, product: str) -> Specs:
+        """Of the activation or the gradient, and then of what that multiplies."""
+        if product in self.wide:
+            return None, None
+        return {
+            "forward": (self.activation, self.weight),
+            "input_gradient": (self.gradient, self.weight),
+            "weight_gradient": (self.gradient, self.activation),
+        }[product]
 
 
 _ROWS = Spec(block=(1, None))
@@ -78,6 +102,7 @@ NAMED = {
     "rowwise": Recipe(_ROWS, _ROWS, _ROWS),
     "blockwise": Recipe(_TILES, Spec(block=(128, 128)), _TILES),
     "mxfp8": Recipe(_MX, _MX, _MX),
+    "rowwise_wide_wgrad": Recipe(_ROWS, _ROWS, _ROWS, wide=("weight_gradient",)),
 }
 
 

@@ -92,7 +92,10 @@ def by_spec(x, spec):
     return fp8.quantize(x, spec.dtype, block=spec.block, scale_dtype=spec.scale_dtype)
 
 
-@pytest.mark.parametrize("name", NAMED)
+ALL_FP8 = [name for name, recipe in NAMED.items() if not recipe.wide]
+
+
+@pytest.mark.parametrize("name", ALL_FP8)
 @pytest.mark.parametrize("through", ["dot", "autocast"])
 @pytest.mark.parametrize("size", [1, 1e-25])
 def test_each_product_quantizes_along_its_own_contraction(name, through, size):

@@ -101,7 +101,7 @@ def test_derivatives_on_exact_inputs(route):
     if route == "autocast":
         ours = fp8.autocast(loss(lax.ragged_dot), where=lambda _: True)
     gradient = jax.value_and_grad(ours, (0, 1))
-    assert calls(gradient, x, w) == 2
+    assert calls(gradient, x, w) == 3
     expected = jax.value_and_grad(loss(lax.ragged_dot), (0, 1))(x, w)
     for a, b in zip(jax.tree.leaves(gradient(x, w)), jax.tree.leaves(expected), strict=True):
         assert_allclose(a, b, atol=1e-4)

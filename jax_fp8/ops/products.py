@@ -65,10 +65,8 @@ def _dot_for(eqn: Any, recipe: Recipe | None, has_fp8: bool, weight_is_lhs: bool
     if not quantizes or (recipe is None and has_fp8):
         return Dot(contraction, dtype)
     chosen = recipe or recipes.NAMED["rowwise"]
-    specs = (
-        (chosen.weight, chosen.activation) if weight_is_lhs else (chosen.activation, chosen.weight)
-    )
-    return Dot(contraction, dtype, specs, chosen.gradient, by_default=recipe is None)
+    weight = LHS if weight_is_lhs else RHS
+    return Dot(contraction, dtype).under(chosen, weight, by_default=recipe is None)
 
 
 def _our_dot(

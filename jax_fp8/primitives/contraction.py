@@ -17,10 +17,24 @@ from jax_fp8.blocks import Shape, inserted, other_axes, permuted
 from jax_fp8.formats import F32
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.batching import batched_operand, is_batched
+from jax_fp8.primitives.shards import Shard
 
 AxisPair = tuple[tuple[int, ...], tuple[int, ...]]
 LHS, RHS = 0, 1
 DOTS = ("dot_general", "ragged_dot_general")
+
+
+def pair(side: int, own: Any, other: Any) -> Any:
+    """In the order (lhs, rhs)."""
+    return (own, other) if side == LHS else (other, own)
+
+
+def local_group_sizes(shard: Shard, label: str, sizes: Array) -> Array:
+    """How many of each group's rows this device has."""
+    rows = shard.local_size(label)
+    ends = jnp.cumsum(jnp.clip(sizes, 0, shard.labels.sizes[label]))
+    ends = jnp.clip(ends - lax.axis_index(shard.split[label]) * rows, 0, rows)
+    return jnp.diff(ends, prepend=0)
 
 
 def as_group_sizes(sizes: Any) -> Array:

@@ -19,7 +19,7 @@ from jax_fp8.operand import Operand
 from jax_fp8.precision import allows_quantizing, favours_speed, needs_fp8_operands, precision_name
 from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.batching import is_batched, loop_over, to_front
-from jax_fp8.primitives.contraction import LHS, RHS, Contraction
+from jax_fp8.primitives.contraction import LHS, RHS, Contraction, local_group_sizes
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
@@ -163,10 +163,7 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         inner = shard.mesh_axes([label for label in shard.labels.sizes if label[0] == "k"])
         outer = shard.mesh_axes([label for label in shard.labels.sizes if label[0] == "i"])
         if args.group_sizes is not None and shard.count("i0") > 1:
-            rows = shard.local_size("i0")
-            ends = jnp.cumsum(jnp.clip(args.group_sizes, 0, shard.labels.sizes["i0"]))
-            ends = jnp.clip(ends - lax.axis_index(shard.split["i0"]) * rows, 0, rows)
-            args = args._replace(group_sizes=jnp.diff(ends, prepend=0))
+            args = args._replace(group_sizes=local_group_sizes(shard, "i0", args.group_sizes))
         results = self.epilogue.results
         wide = tuple(Result(r.value, F32, True) if r.absmax else r for r in results)
         epilogue = dataclasses.replace(self.epilogue, results=wide)

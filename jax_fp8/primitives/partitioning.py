@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 
 from jax_fp8 import compat
+from jax_fp8.formats import is_fp8
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.base import Target
 from jax_fp8.primitives.device import Device
@@ -40,18 +41,40 @@ def _per_device(op: Partitioned, shard: Shard, args: Any) -> list[Array]:
     return list(op.on_shard(shard, local))
 
 
+def _as_bytes(arrays: Any) -> Any:
+    """XLA's CPU backend would send FP8 between devices as f16. Where none is sent, the casts cancel.
+
+    GSPMD may shard a cast as it pleases, and then has to gather its result.
+    """
+    if not jax.config.jax_use_shardy_partitioner:
+        return arrays
+    return jax.tree.map(
+        lambda x: lax.bitcast_convert_type(x, "uint8") if is_fp8(x.dtype) else x, arrays
+    )
+
+
+def _as_dtypes_of(like: Any, arrays: Any) -> Any:
+    def restore(old: Any, x: Array) -> Array:
+        return x if x.dtype == old.dtype else lax.bitcast_convert_type(x, old.dtype)
+
+    return jax.tree.map(restore, like, arrays)
+
+
 def _with_shard_map(op: Partitioned, target: Target, mesh: Any, args: Any) -> list[Array]:
     labels, results = op.labels(args), target.context.avals_out
     specs = [compat.partitions(aval) for aval in (*results, *target.context.avals_in)]
     shard = choose_split(target.device, mesh, labels, specs)
     in_specs = jax.tree.map(shard.spec, labels.args)
+    placed = jax.tree.map(
+        lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), _as_bytes(args), in_specs
+    )
     outputs = jax.shard_map(
-        functools.partial(_per_device, op, shard),
+        lambda local: _per_device(op, shard, _as_dtypes_of(args, local)),
         mesh=mesh,
         in_specs=(in_specs,),
         out_specs=[shard.spec(axes) for axes in labels.results],
         check_vma=False,
-    )(jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), args, in_specs))
+    )(placed)
     return [jax.reshard(x, aval.sharding) for x, aval in zip(outputs, results, strict=True)]
 
 
@@ -73,7 +96,12 @@ def _sharding_rule(labels: Labels) -> SdyShardingRule:
 
 def _with_custom_partitioning(op: Partitioned, device: Device, args: Any) -> list[Array]:
     labels = op.labels(args)
-    leaves, tree = jax.tree.flatten(args)
+    leaves, tree = jax.tree.flatten(_as_bytes(args))
+    # The callbacks outlive the tracers.
+    dtypes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), args)
+
+    def restored(leaves: Sequence[Array]) -> Any:
+        return _as_dtypes_of(dtypes, jax.tree.unflatten(tree, leaves))
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         specs = [getattr(each.sharding, "spec", ()) for each in (*results, *operands)]
@@ -81,7 +109,7 @@ def _with_custom_partitioning(op: Partitioned, device: Device, args: Any) -> lis
 
         def body(*leaves: Array) -> list[Array]:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return _per_device(op, shard, jax.tree.unflatten(tree, leaves))
+                return _per_device(op, shard, restored(leaves))
 
         def place(axes: Axes) -> NamedSharding:
             return NamedSharding(mesh, shard.spec(axes))
@@ -96,14 +124,14 @@ def _with_custom_partitioning(op: Partitioned, device: Device, args: Any) -> lis
         return [NamedSharding(mesh, shard.spec(axes)) for axes in labels.results]
 
     def unsplit(*leaves: Array) -> list[Array]:
-        return list(op.on_device(device, jax.tree.unflatten(tree, leaves)))
+        return list(op.on_device(device, restored(leaves)))
 
     whole = custom_partitioning(unsplit)
     whole.def_partition(
         partition, infer_sharding_from_operands=infer, sharding_rule=_sharding_rule(labels)
     )
     # The compilation cache may be told to ignore the callback, which alone tells ops apart.
-    with set_xla_metadata(jax_fp8=f"{op!r} {tree}"):
+    with set_xla_metadata(jax_fp8=f"{op!r} {dtypes}"):
         return whole(*leaves)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fp8 import ffi
+from jax_fp8 import compat, ffi
 from jax_fp8.blocks import Block, Blocks, Shape, grid_shape, inverse, permuted
 from jax_fp8.epilogue import magnitude_bits
 from jax_fp8.formats import BF16, E8M0, F16, F32, largest
@@ -23,6 +23,7 @@ from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
 from jax_fp8.primitives.reduce import Reduce, ReduceArgs, grid_aval, reduce_blocks
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
+from jax_fp8.primitives.straight_through import is_wrapped
 
 _SMALLEST_SCALE = np.float32(2.0**-126)
 
@@ -66,7 +67,7 @@ def _times(x: Array, factor: Array) -> Array:
     return lifted * jnp.where(tiny, factor * 2.0**-126, factor)
 
 
-def _merged(shape: Shape, block: Block, axes: Sequence[int]) -> tuple[int, int | None] | None:
+def merged_axes(shape: Shape, block: Block, axes: Sequence[int]) -> tuple[int, int | None] | None:
     """The size and block of adjacent axes as one axis, if their blocks are blocks of it."""
     sizes = permuted(block, axes)
     size = math.prod(permuted(shape, axes))
@@ -77,13 +78,13 @@ def _merged(shape: Shape, block: Block, axes: Sequence[int]) -> tuple[int, int |
     return (size, last) if fits and all(each == 1 for each in sizes[:-1]) else None
 
 
-def _as_matrices(shape: Shape, block: Block, order: Sequence[int]) -> tuple[Shape, Block] | None:
+def as_matrices(shape: Shape, block: Block, order: Sequence[int]) -> tuple[Shape, Block] | None:
     """A shape and block in which `order` swaps the last two axes, if there is one."""
     first = next((axis for axis, source in enumerate(order) if axis != source), None)
     if first is None:
         return None
     rows, columns = range(first, order[first]), range(order[first], len(order))
-    tall, wide = (_merged(shape, block, axes) for axes in (rows, columns))
+    tall, wide = (merged_axes(shape, block, axes) for axes in (rows, columns))
     if tuple(order[first:]) != (*columns, *rows) or not (tall and wide):
         return None
     return (*shape[:first], tall[0], wide[0]), (*block[:first], tall[1], wide[1])
@@ -100,7 +101,7 @@ def _conversion(
     shape, block = x.stored_shape, x.block
     finals = [permuted(each, order) for each in (shape, grid_shape(shape, block))]
     data, scale = x.taken().data, x.scale
-    matrices = _as_matrices(shape, block, order)
+    matrices = as_matrices(shape, block, order)
     if matrices:
         shape, block = matrices
         data = data.reshape(shape)
@@ -238,6 +239,47 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
 
 
 @dataclass(frozen=True)
+class Form:
+    """How an operand is quantized for one product. `block` is by logical axis."""
+
+    dtype: np.dtype
+    scale_dtype: np.dtype
+    block: Block
+    order: tuple[int, ...]
+
+    @property
+    def op(self) -> Quantize:
+        return Quantize(self.dtype, self.scale_dtype, self.order)
+
+    def blocked(self, x: Operand) -> Operand:
+        return x.replace(block=permuted(self.block, x.order))
+
+    def quantize(self, x: Operand, scale: Array | None = None) -> Operand:
+        """`scale`, if it is given, is by logical axis."""
+        if x.scale is not None:
+            # To Quantize, a wide operand's own scale would be the one to divide by.
+            x = Operand.of(x.widened()).replace(dtype=x.dtype)
+        if scale is not None:
+            x = x.replace(scale=lax.transpose(scale, x.order))
+        return self.op.apply(self.blocked(x))
+
+    def with_new_axis(self) -> "Form":
+        """For vmap. Each example has scales of its own."""
+        order = (0, *(axis + 1 for axis in self.order))
+        return dataclasses.replace(self, block=(1, *self.block), order=order)
+
+    def has_values_of(self, other: "Form") -> bool:
+        return dataclasses.replace(self, order=other.order) == other
+
+    def shrinks(self, x: Operand) -> bool:
+        """Blocks of very few elements do not."""
+        if compat.is_symbolic(x.shape):
+            return True
+        size, scales = math.prod(x.shape), math.prod(grid_shape(x.shape, self.block))
+        return size + scales * self.scale_dtype.itemsize < size * x.data.dtype.itemsize
+
+
+@dataclass(frozen=True)
 class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
     """Binds an FP8 Operand, and gives the array that it stands for."""
 
@@ -281,7 +323,9 @@ def dequantize(operand: Operand) -> Array:
 
 def wide_tangent(operand: Operand, tangent: Operand) -> Array | None:
     """The tangent of the array that `operand` stands for, from those of its data and scale."""
-    if operand.scale is None and tangent.data is not None:
+    if is_wrapped(operand) and tangent.data is None:
+        return None
+    if (operand.scale is None or is_wrapped(operand)) and tangent.data is not None:
         return operand.replace(data=tangent.data).codes().astype(operand.dtype)
     parts = [
         operand.replace(**{name: leaf}).widened()

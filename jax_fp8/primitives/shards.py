@@ -114,14 +114,27 @@ class Shard:
 def choose_split(
     device: Device, mesh: Any, labels: Labels, specs: Sequence[Sequence[Any]]
 ) -> Shard:
-    """Follows the results' `specs`, then the arguments', giving each mesh axis to one label."""
+    """Gives each mesh axis to one label. `specs` are the results', and then the arguments'."""
+    arrays = [*labels.results, *jax.tree.leaves(labels.args)]
+    claims = [
+        (label, compat.mesh_axes(entry), axes.block is None)
+        for axes, spec in zip(arrays, specs, strict=True)
+        for (label, size), entry in zip(axes.steps(), spec, strict=False)
+        if label is not None and size is not None and entry is not None
+    ]
+    # A sum over an axis that both factors split alike comes first: a weight's gradient is then
+    # summed across devices, where following the result would gather the activations.
+    kept = {label for axes in labels.results for label in axes.labels}
+    of_data = [claim for claim in claims if claim[2] and claim[0] not in kept]
+    summed = [claim for claim in of_data if of_data.count(claim) > 1]
     split: dict[str | None, MeshAxes] = {}
-    for axes, spec in zip([*labels.results, *jax.tree.leaves(labels.args)], specs, strict=True):
-        for (label, size), entry in zip(axes.steps(), spec, strict=False):
-            if label is None or label in split or size is None or entry is None:
-                continue
-            taken = {axis for used in split.values() for axis in used}
-            free = tuple(axis for axis in compat.mesh_axes(entry) if axis not in taken)
-            if free and labels.sizes[label] % compat.shard_count(mesh, free) == 0:
-                split[label] = free
+    for label, wanted, _ in (*summed, *claims):
+        taken = {axis for used in split.values() for axis in used}
+        free = tuple(axis for axis in wanted if axis not in taken)
+        if (
+            label not in split
+            and free
+            and labels.sizes[label] % compat.shard_count(mesh, free) == 0
+        ):
+            split[label] = free
     return Shard(device, mesh, labels, split)

@@ -1,5 +1,6 @@
 """Which dots `autocast` quantizes, and in which formats."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -7,8 +8,8 @@ from jax_fp8 import compat
 from jax_fp8.blocks import permuted
 from jax_fp8.precision import precision_name
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction
-from jax_fp8.primitives.dot import Dot
-from jax_fp8.recipes import Recipe
+from jax_fp8.primitives.dot import WIDE, Dot
+from jax_fp8.recipes import Recipe, Specs
 from jax_fp8.rewriter.equations import ALL_DOTS
 from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.provenance import Provenance, Provenances
@@ -21,11 +22,23 @@ from jax_fp8.rewriter.settings import (
 )
 
 _TOO_SMALL = f"autocast skips dots with M*N*K under {AUTOCAST_THRESHOLD:,}; select it with where="
+_ATTENTION = (
+    "autocast leaves attention's own dots wide, since a scale there would span tokens; "
+    "select it with where="
+)
+WIDE_BY_RECIPE = "the recipe keeps this product wide"
 
 
 def is_backward(settings: Settings, node: Node) -> bool:
     name = settings.full_name(node)
     return "transpose(" in name and "rematted_computation" not in name
+
+
+def _is_attention(settings: Settings, node: Node) -> bool:
+    assert settings.roles is not None
+    # A weight's gradient is a product of two activations too.
+    has_no_weight = not is_backward(settings, node) and settings.roles.has_no_weight(node)
+    return has_no_weight or node in settings.roles.around_softmax
 
 
 def why_skipped(
@@ -35,10 +48,12 @@ def why_skipped(
     if precision_name(contraction.precision) != "DEFAULT":
         return f"autocast leaves dots at precision {contraction.precision}; use the default"
     if settings.where is not None:
-        chosen = settings.where(DotInfo(shapes, settings.full_name(node), node.source))
-        return None if chosen else "autocast's `where` returned False for it"
+        info = DotInfo(shapes, settings.full_name(node), node.source, _is_attention(settings, node))
+        return None if settings.where(info) else "autocast's `where` returned False for it"
     if contraction.batch[LHS]:
         return "autocast skips dots with batch axes; select it with where="
+    if _is_attention(settings, node):
+        return _ATTENTION
     if compat.is_symbolic(*shapes):
         raise RewriteError(
             f"autocast picks dots by size, but the one at {node.source} has a symbolic shape; "
@@ -48,21 +63,41 @@ def why_skipped(
     return _TOO_SMALL if math.prod((*shapes[LHS], *columns)) < AUTOCAST_THRESHOLD else None
 
 
-def under_recipe(op: Dot, recipe: Recipe, operands: Sequence[Provenance], backward: bool) -> Dot:
-    if backward:
-        specs = (recipe.gradient, recipe.gradient)
-    elif operands[LHS].is_input and not operands[RHS].is_input:
-        specs = (recipe.weight, recipe.activation)
-    else:
-        specs = (recipe.activation, recipe.weight)
-    # A custom rule's tangent is quantized as a gradient, once it is transposed.
-    kept = tuple(None if x.is_tangent else spec for x, spec in zip(operands, specs, strict=True))
-    return op.replace(specs=kept, gradient=recipe.gradient, by_default=False)
+def under_recipe(settings: Settings, node: Node, op: Dot, operands: Sequence[Provenance]) -> Dot:
+    recipe, roles = settings.recipe, settings.roles
+    assert recipe is not None and roles is not None
+    weight = roles.weight_side(node, op.contraction)
+    if weight is None:
+        recipe = _with_tokens_apart(recipe)
+    op = op.under(recipe, RHS if weight is None else weight)
+    if is_backward(settings, node):
+        specs = backward_specs(recipe)
+        op = op.replace(specs=specs, backward=(specs, specs), is_derivative=True)
+    for side, operand in enumerate(operands):
+        if operand.is_tangent:
+            op = op.linear_in(side)
+    return op
+
+
+def backward_specs(recipe: Recipe) -> Specs:
+    """In a finished gradient neither the operands nor the two products can be told apart."""
+    is_wide = not {"input_gradient", "weight_gradient"}.isdisjoint(recipe.wide)
+    return WIDE if is_wide else (recipe.gradient, recipe.gradient)
+
+
+def _with_tokens_apart(recipe: Recipe) -> Recipe:
+    """For a dot whose weight may be the activation: its scales keep rows apart as those do."""
+    kept, _ = recipe.activation.block or (None, None)
+    _, contracted = recipe.weight.block or (None, None)
+    weight = dataclasses.replace(recipe.weight, block=(kept, contracted))
+    return dataclasses.replace(recipe, weight=weight) if kept == 1 else recipe
 
 
 def is_autocast(settings: Settings, dot: Node) -> bool:
-    """Whether there is a recipe, and it applies to the dot."""
-    contraction = None if settings.recipe is None else Contraction.of_equation(dot.eqn)
+    """Whether there is a recipe, and it quantizes the dot's operands."""
+    if settings.recipe is None or "forward" in settings.recipe.wide:
+        return False
+    contraction = Contraction.of_equation(dot.eqn)
     shapes = dot.inputs[LHS].shape, dot.inputs[RHS].shape
     return contraction is not None and why_skipped(settings, dot, contraction, shapes) is None
 

@@ -14,7 +14,8 @@ from jax_fp8.operand import Operand
 from jax_fp8.precision import obstacle
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
 from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot, DotArgs
-from jax_fp8.rewriter import casting, reporting, sources
+from jax_fp8.primitives.straight_through import format_of
+from jax_fp8.rewriter import casting, gathers, reporting, sources
 from jax_fp8.rewriter.equations import SCALED_DOTS, WRITES
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.settings import Settings
@@ -34,6 +35,7 @@ class _Written(NamedTuple):
     # Operands that the equation spells out. The others are looked for behind `values`.
     spelled: Sequence[Operand | None] = (None, None)
     group_sizes: Array | None = None
+    residuals: tuple[Operand | None, Operand | None] = (None, None)
 
 
 class _Chosen(NamedTuple):
@@ -41,6 +43,8 @@ class _Chosen(NamedTuple):
     args: DotArgs
     # Why an operand that comes from FP8 is wide all the same.
     note: str
+    # Whether its recipe leaves the product to XLA. That has been reported.
+    is_wide: bool = False
 
 
 def fuse(settings: Settings, step: Step) -> list[Array | Product] | None:
@@ -48,7 +52,7 @@ def fuse(settings: Settings, step: Step) -> list[Array | Product] | None:
     if (marked := _marked_saveable(step)) is not None:
         return [sources.array_of(marked)]
     chosen = _choose(settings, step)
-    if chosen is None:
+    if chosen is None or chosen.is_wide:
         return None
     args = chosen.op.quantized(chosen.args)
     record = reporting.note_fused(settings, step.node, args.operands, chosen.note)
@@ -60,7 +64,7 @@ def fold(settings: Settings, step: Step) -> list[Array] | None:
     chosen = None if _marked_saveable(step) else _choose(settings, step)
     if chosen is None:
         return None
-    if settings.report is not None:
+    if settings.report is not None and not chosen.is_wide:
         args = chosen.op.quantized(chosen.args)
         record = reporting.note_fused(settings, step.node, args.operands, chosen.note or _REFS)
         record(chosen.op.gemm(), args)
@@ -95,22 +99,25 @@ def _choose(settings: Settings, step: Step) -> _Chosen | None:
     if backward:
         op = op.replace(contraction=op.contraction.replace(promoted=True))
     skipped = None
-    if settings.recipe is not None and op.specs == (None, None) and not (lhs.is_fp8 and rhs.is_fp8):
+    if settings.recipe is not None and op.weight is None and not (lhs.is_fp8 and rhs.is_fp8):
         skipped = casting.why_skipped(settings, node, op.contraction, (lhs.shape, rhs.shape))
         if skipped is None:
-            origins = [value.provenance for value in written.values]
-            op = casting.under_recipe(op, settings.recipe, origins, backward)
+            op = casting.under_recipe(settings, node, op, [x.provenance for x in written.values])
 
     dtypes = [
-        x.data.dtype if spec is None or x.is_fp8 else spec.dtype
-        for x, spec in zip((lhs, rhs), op.specs, strict=True)
+        form.dtype if (form := op.forward_form(side, x)) else format_of(x)
+        for side, x in enumerate((lhs, rhs))
     ]
     has_fp8, blocked = any(map(is_fp8, dtypes)), obstacle(op.contraction.precision, *dtypes)
+    args = DotArgs(lhs, rhs, written.group_sizes, written.residuals)
     if not blocked and (has_fp8 or _streams_bf16(settings, op.contraction, (lhs, rhs))):
-        return _Chosen(op, DotArgs(lhs, rhs, written.group_sizes), loss)
+        return _Chosen(*gathers.quantized_first(op, args, written.values), loss)
+    if op.weight is not None:
+        skipped = casting.WIDE_BY_RECIPE
     reason = blocked if has_fp8 and blocked else loss or skipped or reporting.no_fp8(settings, node)
     reporting.note_unfused(settings, node, (lhs, rhs), reason, has_fp8=has_fp8 or bool(loss))
-    return None
+    # Its backward products may still be FP8.
+    return None if blocked or op.weight is None else _Chosen(op, args, loss, is_wide=True)
 
 
 def find_operand(spelled: Operand | None, value: Value) -> tuple[Operand, str]:
@@ -175,7 +182,11 @@ def _read_our_dot(step: Step) -> _Written:
         is_plain &= operand.order == tuple(range(operand.ndim))
         spelled.append(None if is_plain else with_arrays(operand))
     sizes = None if args.group_sizes is None else sources.array_of(args.group_sizes)
-    return _Written(step.params["op"], [x.data for x in args.operands], spelled, sizes)
+    values, residuals = (
+        [x.data for x in args.operands],
+        jax.tree.map(sources.array_of, args.residuals),
+    )
+    return _Written(step.params["op"], values, spelled, sizes, residuals)
 
 
 def with_arrays(operand: Operand) -> Operand:

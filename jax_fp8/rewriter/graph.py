@@ -140,6 +140,7 @@ class Graph:
         self.inputs = [Var(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
         self.input_positions = {var: i for i, var in enumerate(self.inputs)}
         self.constants: dict[Var, Any] = {}
+        self._added: dict[Any, list[Var]] = {}
         names = source_info_util.new_name_stack() if name_stack is None else name_stack
         self.outputs = self._add(jaxpr, self.inputs, names)
         self.replace_nodes({})
@@ -163,13 +164,23 @@ class Graph:
             name, inputs = eqn.primitive.name, [read(var) for var in eqn.invars]
             own = eqn.source_info.name_stack
             names = name_stack + own if name_stack else own
-            if name not in _CALLS:
+            if name == "fp8_prequantize":
+                outputs = self._add_once(Node(eqn, name, inputs, [], names, (), callers))
+            elif name not in _CALLS:
                 outputs = [Var(var.aval) for var in eqn.outvars]
                 self.nodes.append(Node(eqn, name, inputs, outputs, names, (), callers))
             else:
                 outputs = self._add_call(eqn, inputs, names, callers)
             known.update(zip(eqn.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
+
+    def _add_once(self, node: Node) -> list[Var]:
+        """Products that share an operand, as the query's and the key's do, share its residual."""
+        key = (node.params["op"], node.params["tree"], *node.inputs)
+        if key not in self._added:
+            node.outputs = self._added[key] = [Var(var.aval) for var in node.eqn.outvars]
+            self.nodes.append(node)
+        return self._added[key]
 
     def _add_call(
         self, eqn: Any, inputs: list[Var], names: Any, callers: tuple[Any, ...]

@@ -55,7 +55,7 @@ def interpret_graph(
 ) -> list[Any]:
     if not rules.keep_derivatives:
         layers.write_into_stacks(graph)
-    provenances = find_provenances(graph, tangents)
+    settings, provenances = settings.for_graph(graph), find_provenances(graph, tangents)
     if not rules.keep_derivatives:
         question = functools.partial(casting.has_fp8_dots, settings, graph, provenances)
         settings = settings.replace(has_fp8_dots=functools.cache(question))

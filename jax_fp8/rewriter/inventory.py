@@ -52,7 +52,7 @@ class Inventory:
     def __init__(
         self, settings: Settings, graph: Graph, traced: Traced, arguments: tuple[Any, Any]
     ) -> None:
-        self._settings, self._flow = settings, Dataflow(graph)
+        self._settings, self._flow = settings.for_graph(graph), Dataflow(graph)
         self._arrays = _arguments(graph, traced, arguments) | _constants(self._flow.constants)
         patterns = [pattern for each in self._flow.graphs for pattern in find_patterns(each)]
         # Each dot that looks like attention's, with the one that makes its scores.

@@ -15,7 +15,7 @@ from jax_fp8.rewriter.graph import Body, Graph, Node, Var
 from jax_fp8.rewriter.program import can_translate
 
 # Steps that may fold into a product's operand.
-FOLDING_STEPS = frozenset((*MOVEMENTS, "mul", "div", "neg", "pad", "select_n"))
+FOLDING_STEPS = frozenset((*MOVEMENTS, "all_gather", "mul", "div", "neg", "pad", "select_n"))
 # What comes out of these is no longer the FP8 array that went in.
 _CONSUMERS = frozenset(
     (

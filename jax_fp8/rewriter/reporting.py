@@ -10,7 +10,10 @@ from jax.extend import source_info_util
 from jax_fp8.formats import F32, short_name
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.attention import Attention, AttentionArgs
+from jax_fp8.primitives.expert_gradient import ExpertGradient
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
+from jax_fp8.primitives.row_groups import GroupGemmArgs
+from jax_fp8.primitives.straight_through import format_of
 from jax_fp8.rewriter import work
 from jax_fp8.rewriter.equations import ALL_DOTS, has_dots, inner_equations, touches_fp8
 from jax_fp8.rewriter.graph import Node
@@ -36,7 +39,7 @@ def no_fp8(settings: Settings, node: Node) -> str:
 def _describe(
     settings: Settings, node: Node, operands: Sequence[Any], multiply_adds: int | None = None
 ) -> DotReport:
-    dtypes = [x.data.dtype if isinstance(x, Operand) else x.dtype for x in operands]
+    dtypes = [format_of(x) if isinstance(x, Operand) else x.dtype for x in operands]
     count = work.multiply_adds(node.eqn) if multiply_adds is None else multiply_adds
     return DotReport(
         settings.full_name(node),
@@ -143,6 +146,28 @@ def note_attention(
                 kernel=kernel,
             )
             settings.report.append(entry)
+
+
+def note_expert_gradient(
+    settings: Settings, node: Node, op: ExpertGradient, args: GroupGemmArgs
+) -> None:
+    if settings.report is None:
+        return
+    quantized = jax.eval_shape(op.quantized, args)
+    kernel, count = op.gemm.kernel(_platform(), quantized), (*args.lhs.shape, args.rhs.shape[1])
+    entry = dataclasses.replace(
+        _describe(settings, node, quantized.operands, work.size_of(count)),
+        fused=True,
+        reason="" if kernel else _no_kernel(),
+        scales=tuple(
+            None
+            if x.scale is None
+            else f"{short_name(x.scale.dtype)}{list(x.scale.shape)} by group"
+            for x in quantized.operands
+        ),
+        kernel=kernel,
+    )
+    settings.report.append(entry)
 
 
 def note_widened_cache(settings: Settings, cache: Value, user: Node | None) -> None:

@@ -2,11 +2,13 @@
 a step whose result is a cache has its own in writes.py.
 """
 
+from typing import Any
+
 from jax import Array, lax
 
 from jax_fp8.formats import is_wide
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter import attention, dots, reductions, reporting, sources, writes
+from jax_fp8.rewriter import attention, dots, experts, reductions, reporting, sources, writes
 from jax_fp8.rewriter.equations import WRITES
 from jax_fp8.rewriter.interpreter import Rule, Rules
 from jax_fp8.rewriter.settings import Settings
@@ -39,24 +41,32 @@ def _earlier_gemm(settings: Settings, step: Step) -> None:
     reporting.note_own(settings, step.node)
 
 
+def _dot_rules(rule: Rule) -> dict[str, Rule]:
+    def grouped(settings: Settings, step: Step) -> Any:
+        return experts.under_recipe(settings, step) or rule(settings, step)
+
+    return {**dict.fromkeys(dots.READABLE, rule), "ragged_dot_general": grouped}
+
+
 _COMMON: dict[str, Rule] = {
     "split": _split,
     "unstack": _split,
     "optimization_barrier": _barrier,
     "fp8_dequantize": _dequantize,
     "fp8_gemm": _earlier_gemm,
+    "fp8_expert_gradient": experts.note_ours,
     "fp8_attention": attention.fuse_ours,
 }
 
 # Operands fold into our differentiable dot, and nothing else changes.
-FOLDING = Rules({**_COMMON, **dict.fromkeys(dots.READABLE, dots.fold)}, keep_derivatives=True)
+FOLDING = Rules({**_COMMON, **_dot_rules(dots.fold)}, keep_derivatives=True)
 
 # Epilogues, attention, writes, reductions and quantizations become kernel calls too. Most of
 # those have no derivatives.
 FUSING = Rules(
     {
         **_COMMON,
-        **dict.fromkeys(dots.READABLE, dots.fuse),
+        **_dot_rules(dots.fuse),
         **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), reductions.reduction),
         **dict.fromkeys(WRITES, writes.on_array),
         "sharding_constraint": writes.on_constraint,

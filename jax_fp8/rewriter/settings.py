@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter.graph import Node
+from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.report import DotReport, Widening
+from jax_fp8.rewriter.roles import Roles
 from jax_fp8.rewriter.work import times_run
 
 # M * N * K. Below this, quantizing costs more than an FP8 product can save.
@@ -27,6 +28,8 @@ class DotInfo:
     shapes: ShapePair
     name: str
     source: str
+    # Whether it is one of attention's own, which by default stay wide.
+    attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Settings:
 
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False
+    # Of the whole function's dots, if there is a recipe.
+    roles: Roles | None = None
     # The names of the loops and calls around the present jaxpr.
     scope: str = ""
     # How often those run it.
@@ -51,6 +56,9 @@ class Settings:
 
     def only_casting(self) -> "Settings":
         return Settings(recipe=self.recipe, where=self.where, scope=self.scope)
+
+    def for_graph(self, graph: Graph) -> "Settings":
+        return self if self.recipe is None else self.replace(roles=Roles(graph))
 
     def full_name(self, node: Node) -> str:
         return "/".join(filter(None, (self.scope, str(node.name_stack))))

@@ -20,7 +20,7 @@ from jax_fp8.moves import NeedsWidening
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.dot import DEFERRED_SUMS
 from jax_fp8.primitives.quantize import dequantize
-from jax_fp8.rewriter import deferral, masking
+from jax_fp8.rewriter import collectives, deferral, masking
 from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.values import Obstacle, Step, Value
 
@@ -305,6 +305,7 @@ def _computing(fold: Callable[[Step], Operand]) -> Callable[[Step], list[Operand
 # A row for each of `provenance.FOLDING_STEPS`.
 FOLDS: dict[str, Callable[[Step], list[Operand]]] = {
     **dict.fromkeys(movement.MOVEMENTS, _move),
+    "all_gather": lambda step: [collectives.all_gather(step.node.eqn, _folded(step.inputs[0]))],
     "mul": _computing(_scale),
     "div": _computing(_scale),
     "neg": _computing(_negate),

@@ -1,6 +1,7 @@
 """What XLA's GPU compiler makes of whole steps."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -69,6 +70,32 @@ def test_a_step_on_two_gpus_gathers_nothing(recipe):
     compiled = Compiled(step.lower(w, x).compile())
     assert compiled.types == {"fp8" if recipe == "rowwise" else "bf16"}
     assert "all-gather" not in compiled.text and "all-to-all" not in compiled.text
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_sharded_weights_are_gathered_in_fp8(recipe):
+    mesh = jax.sharding.Mesh(devices("H100", 4), ("data",))
+    rows = jax.NamedSharding(mesh, jax.P("data"))
+    w, x = wide(WIDTH, WIDTH).update(sharding=rows), wide(TOKENS, WIDTH).update(sharding=rows)
+
+    def sharded_loss(w, x):
+        return jnp.tanh(lax.with_sharding_constraint(x @ w, rows)).astype(F32).sum()
+
+    step = jax.jit(jax.grad(fp8.autocast(sharded_loss, recipe), (0, 1)), out_shardings=rows)
+    text = step.lower(w, x).compile().as_text()
+    gathers = re.findall(r" = (.*?) all-gather(?:-done)?\(", text)
+    types = set(re.findall(rf"(\w+)\[{WIDTH},{WIDTH}\]", " ".join(gathers)))
+    assert types and types <= {"u8", "f8e4m3fn"}
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+def test_the_experts_weight_gradient(recipe):
+    def gradient(experts, x, sizes, g):
+        return jax.vjp(lambda w: fp8.ragged_dot(x, w, sizes, recipe=recipe), experts)[1](g)
+
+    args = wide(8, 1024, 1024), wide(4096, 1024), wide(8, dtype="int32"), wide(4096, 1024)
+    compiled = compile_for("H100", gradient, *args)
+    assert compiled.types == {"bf16"} and "jax_fp8_" not in re.sub("metadata=.*", "", compiled.text)
 
 
 def llama_params(block):
