@@ -1,4 +1,4 @@
-.PHONY: test-gpu-compile setup-gpu test-gpu bench-gpu
+.PHONY: test-gpu-compile bench-gpu-compile setup-gpu test-gpu bench-gpu
 
 # XLA's GPU compiler needs no GPU. It goes in a folder of its own, which no other test sees. Its
 # release can trail jax's, so the folder also gets the jax that matches it.
@@ -14,10 +14,14 @@ $(GPU_COMPILER)/.installed: pyproject.toml | setup
 	  $(INSTALL_COMPILER) jax==$$version jaxlib==$$version
 	@touch $@
 
+WITH_COMPILER = PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin:$$PATH" \
+  JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off
+
 test-gpu-compile: $(GPU_COMPILER)/.installed
-	PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin:$$PATH" \
-	  JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off \
-	  $(PYTEST) tests/gpu_compile/products.py tests/gpu_compile/models.py
+	$(WITH_COMPILER) $(PYTEST) tests/gpu_compile/products.py tests/gpu_compile/models.py
+
+bench-gpu-compile: $(GPU_COMPILER)/.installed
+	$(WITH_COMPILER) $(PYTHON) -m benchmarks.training_memory --gpu H100
 
 # The other targets need an NVIDIA GPU, and fail without one.
 setup-gpu: setup

@@ -58,12 +58,44 @@ def row(weights: jax.Array, active: int, rows: int, limits: Limits) -> tuple[Any
     )
 
 
+def gradient_row(weights: jax.Array, rows: int) -> tuple[Any, ...]:
+    """The weight gradient under "rowwise", quantizing included."""
+    x, g = random_bf16(1, EXPERTS * rows, K), random_bf16(2, EXPERTS * rows, N)
+    sizes = jnp.full(EXPERTS, rows)
+
+    @jax.jit
+    def ours(experts: jax.Array, x: jax.Array, g: jax.Array) -> jax.Array:
+        return jax.vjp(lambda experts: fp8.ragged_dot(x, experts, sizes), experts)[1](g)[0]
+
+    def loop(xs: Sequence[torch.Tensor], gs: Sequence[torch.Tensor]) -> torch.Tensor:
+        result = xs[0].new_empty(EXPERTS, K, N)
+        for each, part, cotangent in zip(result, xs, gs, strict=True):
+            torch.mm(part.T, cotangent, out=each)
+        return result
+
+    cases: dict[str, Case] = {"ours": functools.partial(ours, weights.transpose(0, 2, 1), x, g)}
+    expected = np.float32(x[-rows:]).T @ np.float32(g[-rows:])
+    error = np.linalg.norm(np.float32(ours(weights.transpose(0, 2, 1), x, g)[-1]) - expected)
+    if not error < 0.05 * np.linalg.norm(expected):
+        raise AssertionError("the gradient is wrong")
+    for name, dtype in ("bf16", torch.bfloat16), ("f32", torch.float32):
+        cases[name] = functools.partial(loop, *(to_torch(a).to(dtype).split(rows) for a in (x, g)))
+    seconds = interleaved(cases, patience=10)
+    rival = min(seconds["bf16"], seconds["f32"])
+    return rows, seconds["ours"] * 1e3, rival * 1e3, rival / seconds["ours"]
+
+
 def main() -> None:
     weights, limits = random_bf16(0, EXPERTS, N, K), Limits()
     print_table(
         f"{EXPERTS} experts of {K} by {N}",
         ("rows", "ms", "PyTorch, ms", "lax.ragged_dot, ms", "speed against PyTorch", "share"),
         [row(weights, 8, 1, limits), row(weights, EXPERTS, 32, limits)],
+    )
+    print_table(
+        "Their weight gradient",
+        ("rows a group", "ms", "PyTorch, ms", "speed against PyTorch"),
+        [gradient_row(weights, rows) for rows in (32, 256)],
     )
 
 

@@ -1,4 +1,4 @@
-"""A training step of an MLP block under each recipe, beside bf16, Qwix's FP8 and Flax's."""
+"""A training step of an MLP block under each recipe, beside stock JAX, Qwix's FP8 and Flax's."""
 
 import functools
 from collections.abc import Callable
@@ -19,13 +19,12 @@ Loss = Callable[[Any, jax.Array], jax.Array]
 
 
 class Block(nn.Module):
+    dtype: Any = jnp.bfloat16
     dot_general_cls: Any = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        dense = functools.partial(
-            nn.Dense, dtype=jnp.bfloat16, dot_general_cls=self.dot_general_cls
-        )
+        dense = functools.partial(nn.Dense, dtype=self.dtype, dot_general_cls=self.dot_general_cls)
         return x + dense(WIDTH, name="down")(nn.gelu(dense(HIDDEN, name="up")(x)))
 
 
@@ -40,16 +39,21 @@ def saved_bytes(loss: Loss, params: Any, x: jax.Array) -> int:
     return sum(each.size * each.dtype.itemsize for each in residuals)
 
 
+def with_qwix(model: nn.Module, modules: str = ".*") -> nn.Module:
+    formats = dict.fromkeys(("weight_qtype", "act_qtype", "bwd_qtype"), jnp.float8_e4m3fn)
+    return qwix.quantize_model(
+        model, qwix.QtProvider([qwix.QtRule(module_path=modules, **formats)])
+    )
+
+
 def main() -> None:
     key = jax.random.key(0)
     x = jax.random.normal(key, (TOKENS, WIDTH), jnp.bfloat16)
-    rule = qwix.QtRule(
-        weight_qtype=jnp.float8_e4m3fn, act_qtype=jnp.float8_e4m3fn, bwd_qtype=jnp.float8_e4m3fn
-    )
     peers = {
         "bf16": Block(),
-        "Qwix FP8": qwix.quantize_model(Block(), qwix.QtProvider([rule])),
-        "Flax FP8": Block(nn.fp8_ops.Fp8DirectDotGeneralOp),
+        "f32": Block(jnp.float32),
+        "Qwix FP8": with_qwix(Block()),
+        "Flax FP8": Block(dot_general_cls=nn.fp8_ops.Fp8DirectDotGeneralOp),
     }
     models = {name: (loss_of(model), model.init(key, x[:8])) for name, model in peers.items()}
     loss, params = models["bf16"]
@@ -69,14 +73,15 @@ def main() -> None:
     if not all(errors[recipe] < 0.1 for recipe in NAMED):
         raise AssertionError(f"wrong gradients: {errors}")
     seconds = interleaved(steps, rounds=5, patience=60)
+    stock = min(seconds["bf16"], seconds["f32"])
     print_table(
         f"Loss and gradients of a {WIDTH}-{HIDDEN}-{WIDTH} block on {TOKENS} tokens",
-        ("step", "ms", "speed against bf16", "MiB saved for backward", "gradient error"),
+        ("step", "ms", "speed against stock", "MiB saved for backward", "gradient error"),
         [
             (
                 name,
                 seconds[name] * 1e3,
-                seconds["bf16"] / seconds[name],
+                stock / seconds[name],
                 saved_bytes(*models[name], x) >> 20,
                 errors[name],
             )

@@ -1,11 +1,13 @@
 """Trains one transformer in bf16 and under each FP8 recipe: `python -m examples.train`."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -17,7 +19,7 @@ import jax_fp8 as fp8
 from examples.train_model import Transformer
 from examples.train_text import bigram_loss, python_reference, windows
 
-RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8")
+RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8", "rowwise_wide_wgrad")
 SEED = 0
 
 
@@ -29,12 +31,38 @@ class Plan:
     length: int = 64
     learning_rate: float = 3e-3
 
+    def optimizer(self) -> optax.GradientTransformation:
+        warmup = self.steps // 10
+        schedule = optax.warmup_cosine_decay_schedule(0, self.learning_rate, warmup, self.steps)
+        return optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.99))
+
 
 @dataclass(frozen=True)
 class Run:
     losses: np.ndarray
     held_out_loss: float
     kernel_products: int  # In one compiled training step.
+
+
+def loss_of(model: nn.Module, recipe: str | None = None) -> Callable[..., jax.Array]:
+    def loss(params: Any, batch: jax.Array) -> jax.Array:
+        logits = model.apply(params, batch[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+    # These layers are under the size from which autocast picks a dot by itself.
+    return fp8.autocast(loss, recipe, where=lambda dot: "dense_" in dot.name) if recipe else loss
+
+
+def train_step(
+    loss: Callable[..., jax.Array],
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    state: Any,
+    batch: jax.Array,
+) -> tuple[Any, Any, jax.Array]:
+    value, gradients = jax.value_and_grad(loss)(params, batch)
+    updates, state = optimizer.update(gradients, state, params)
+    return optax.apply_updates(params, updates), state, value
 
 
 class Experiment:
@@ -54,29 +82,12 @@ class Experiment:
         self.params = jax.jit(plan.model.init)(jax.random.key(SEED), self.batches[0, :, :-1])
         self.dense_layers = sum(path[-1] == "kernel" for path in flatten_dict(self.params))
 
-    def loss(self, params: Any, batch: jax.Array) -> jax.Array:
-        logits = self.plan.model.apply(params, batch[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
     def train(self, recipe: str | None) -> Run:
-        loss: Callable[..., jax.Array] = self.loss
-        if recipe:
-            # These layers are under the size from which autocast picks a dot by itself.
-            loss = fp8.autocast(loss, recipe, where=lambda dot: "dense_" in dot.name)
-        steps = self.plan.steps
-        schedule = optax.warmup_cosine_decay_schedule(
-            0, self.plan.learning_rate, steps // 10, steps
-        )
-        optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.99))
-
-        def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
-            value, gradients = jax.value_and_grad(loss)(params, batch)
-            updates, state = optimizer.update(gradients, state, params)
-            return optax.apply_updates(params, updates), state, value
-
+        loss, optimizer = loss_of(self.plan.model, recipe), self.plan.optimizer()
+        step = functools.partial(train_step, loss, optimizer)
         params, state, losses = self.params, optimizer.init(self.params), []
         compiled = jax.jit(step).lower(params, state, self.batches[0]).compile()
-        with tqdm(self.batches, desc=f"{recipe or 'bf16':<10}", unit="step") as progress:
+        with tqdm(self.batches, desc=f"{recipe or 'bf16':<18}", unit="step") as progress:
             for batch in progress:
                 params, state, value = compiled(params, state, batch)
                 losses.append(value.item())
@@ -93,13 +104,13 @@ def table(experiment: Experiment, runs: dict[str, Run]) -> str:
     products = 3 * experiment.dense_layers
     lines = [
         f"{experiment.dense_layers} dense layers, each with a forward and two backward products",
-        f"{'':<12}{'held-out loss':>14}{'from bf16':>11}{'products on the kernels':>25}",
-        f"{'bigram':<12}{experiment.bigram_loss:>14.4f}",
+        f"{'':<20}{'held-out loss':>14}{'from bf16':>11}{'products on the kernels':>25}",
+        f"{'bigram':<20}{experiment.bigram_loss:>14.4f}",
     ]
     for name, run in runs.items():
         gap = run.held_out_loss / runs["bf16"].held_out_loss - 1
         share = f"{run.kernel_products} of {products}"
-        lines.append(f"{name:<12}{run.held_out_loss:>14.4f}{gap:>+11.2%}{share:>25}")
+        lines.append(f"{name:<20}{run.held_out_loss:>14.4f}{gap:>+11.2%}{share:>25}")
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """A small byte-level transformer in Flax linen. It knows nothing of FP8."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -22,26 +23,28 @@ def attention_bias(heads: int, length: int) -> jax.Array:
 
 class Block(nn.Module):
     heads: int
+    dense: Callable[..., nn.Module]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, length, width = x.shape
-        qkv = Dense(3 * width, name="dense_qkv")(Norm()(x))
+        qkv = self.dense(3 * width, name="dense_qkv")(Norm()(x))
         q, k, v = jnp.unstack(qkv.reshape(batch, length, 3, self.heads, -1), axis=2)
         mixed = jax.nn.dot_product_attention(q, k, v, attention_bias(self.heads, length))
-        x += Dense(width, name="dense_mix")(mixed.reshape(x.shape))
-        hidden = nn.relu(Dense(4 * width, name="dense_up")(Norm()(x)))
-        return x + Dense(width, name="dense_down")(hidden)
+        x += self.dense(width, name="dense_mix")(mixed.reshape(x.shape))
+        hidden = nn.relu(self.dense(4 * width, name="dense_up")(Norm()(x)))
+        return x + self.dense(width, name="dense_down")(hidden)
 
 
 class Transformer(nn.Module):
     width: int = 128
     layers: int = 2
     heads: int = 4
+    dense: Callable[..., nn.Module] = Dense
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(VOCABULARY, self.width)(tokens).astype(jnp.bfloat16)
         for _ in range(self.layers):
-            x = Block(self.heads)(x)
-        return Dense(VOCABULARY, name="dense_logits")(Norm()(x)).astype(jnp.float32)
+            x = Block(self.heads, self.dense)(x)
+        return self.dense(VOCABULARY, name="dense_logits")(Norm()(x)).astype(jnp.float32)
