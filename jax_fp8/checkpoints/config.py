@@ -18,6 +18,9 @@ METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "quark", "fbgemm_fp
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 # Where a multimodal model keeps its language model's settings.
 LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
+# compressed-tensors' rotations, and those of their locations that the exporter merges into weights.
+TRANSFORMS = "transform_config"
+MERGED = ("weight_input", "weight_output")
 
 # Blocks of a weight's last two axes, (out, in).
 PER_TENSOR: Block = (None, None)
@@ -39,10 +42,14 @@ class Config:
     method: str | None = None
     # The blocks that the model's layers use. None stands for layers whose block is not given.
     blocks: tuple[Block | None, ...] = (None,)
+    # Where the model must rotate its activations as it runs, to match its rotated weights.
+    rotated: tuple[str, ...] = ()
 
     def quantized(self, file: Path, settings: Json, ignored: Collection[str]) -> "Config":
         method = None if "quant_method" in ignored else _method(settings)
-        return replace(self, file=file, method=method, blocks=_blocks(method, settings))
+        rotated = () if TRANSFORMS in ignored else _rotated_activations(settings)
+        blocks = _blocks(method, settings)
+        return replace(self, file=file, method=method, blocks=blocks, rotated=rotated)
 
 
 def read_config(folder: Path, ignored: Collection[str]) -> Config:
@@ -109,6 +116,12 @@ def _method(quantization: Json) -> str | None:
     if mistral_format := quantization.get("qformat_weight"):
         return "fp8" if mistral_format.startswith("fp8") else mistral_format
     return None
+
+
+def _rotated_activations(quantization: Json) -> tuple[str, ...]:
+    schemes = (quantization.get(TRANSFORMS) or {"config_groups": {}})["config_groups"].values()
+    locations = {use["location"] for scheme in schemes for use in scheme.get("apply", ())}
+    return tuple(sorted(locations.difference(MERGED)))
 
 
 def _blocks(method: str | None, quantization: Json) -> tuple[Block | None, ...]:

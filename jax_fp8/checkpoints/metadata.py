@@ -80,7 +80,7 @@ class Metadata:
         config = self.configs[file].quantized(file, settings, self._ignored)
         if config.method is None and "quant_method" not in self._ignored:
             raise ValueError("it names no quant_method")
-        if config.blocks != (None,) or self.configs[file].file is None:
+        if config.blocks != (None,) or config.rotated or self.configs[file].file is None:
             self.configs[file] = config
         elif config.method not in (None, *METHODS):
             raise ValueError(f"its quant_method is {config.method}")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from jax_fp8 import formats
 from jax_fp8.checkpoints import layouts, patterns, shards
-from jax_fp8.checkpoints.config import METHODS, Config, read_config
+from jax_fp8.checkpoints.config import METHODS, TRANSFORMS, Config, read_config
 from jax_fp8.checkpoints.container import Header, Tensor, read_header
 from jax_fp8.checkpoints.entries import Entry, Scaled
 from jax_fp8.checkpoints.layouts import Layout, UnevenBlock
 from jax_fp8.checkpoints.metadata import Metadata, holds_codes
 from jax_fp8.checkpoints.pairing import Group, grouped, scale_names
-from jax_fp8.checkpoints.refusals import LayoutError, Refused, unknown_metadata
+from jax_fp8.checkpoints.refusals import LayoutError, Refused, Remedy, unknown_metadata
 from jax_fp8.checkpoints.scale_shapes import fit_scale
 
 
@@ -51,6 +51,7 @@ def plan(
             # A method that made no codes has changed the wide tensors.
             if holds_codes(first) or not has_codes:
                 _check_method(first, config)
+                _check_rotations(first, config)
             if fault := group.fault or parted.get(name):
                 raise LayoutError(fault)
             stated = metadata.layout(name)
@@ -84,6 +85,15 @@ def _check_method(tensor: Tensor, config: Config) -> None:
             f"cannot load {tensor}: {config.file} gives the unknown quantization method "
             f"{config.method!r}. The known ones are {', '.join(METHODS)}",
             "quant_method",
+        )
+
+
+def _check_rotations(tensor: Tensor, config: Config) -> None:
+    if config.rotated:
+        raise LayoutError(
+            f"cannot load {tensor}: by the {TRANSFORMS} in {config.file}, the weights are rotated, "
+            f"and a model must rotate its activations too, at {', '.join(config.rotated)}",
+            Remedy("your model does so", "ignore_metadata", repr([TRANSFORMS])),
         )
 
 

@@ -266,3 +266,23 @@ def test_an_unknown_method_of_wide_tensors(tmp_path):
     tensors = {"a": scales(2, 2)}
     _, raw = advice(write(tmp_path, tensors, config=quantization("rotated")), "'rotated'")
     assert_same(fp8.load(tmp_path, **raw), tensors)
+
+
+def with_rotations(folder, *locations):
+    uses = [{"targets": ["Linear"], "location": location} for location in locations]
+    transforms = {"config_groups": {"v": {"type": "hadamard", "apply": uses}}} if uses else {}
+    config = quantization("compressed-tensors", transform_config=transforms)
+    return write(folder, SCALED, config=config)
+
+
+@pytest.mark.parametrize("location", ["input", "output", "q_attn", "k_cache"])
+def test_weights_that_need_rotated_activations_are_refused(tmp_path, location):
+    with_rotations(tmp_path, "weight_input", location)
+    offer, *_ = advice(tmp_path, f"must rotate its activations too, at {location}")
+    assert offer == {"ignore_metadata": ["transform_config"]}
+    assert fp8.load(tmp_path, **offer)["a.weight"].shape == (8, 8)
+
+
+@pytest.mark.parametrize("locations", [(), ("weight_input", "weight_output")])
+def test_rotations_that_are_merged_into_the_weights_load(tmp_path, locations):
+    assert isinstance(fp8.load(with_rotations(tmp_path, *locations))["a.weight"], fp8.Fp8Array)
