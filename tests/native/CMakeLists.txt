@@ -30,8 +30,8 @@ add_library(runner OBJECT main.cc thread_pool.cc)
 target_link_libraries(runner PUBLIC oracles)
 
 # A program each, slowest first. The allocation test replaces operator new, which stays its own.
-foreach(suite gemm threads self_check allocation attention quantize reduce random epilogue
-    validation schedule dispatch)
+foreach(suite gemm threads self_check allocation attention quantize reduce row_groups random
+    epilogue validation schedule dispatch)
   add_executable(test_${suite} test_${suite}.cc)
   target_link_libraries(test_${suite} PRIVATE runner)
   target_compile_options(test_${suite} PRIVATE -O0)

@@ -18,6 +18,40 @@ void check_shape(const Shape& dims, const Shape& block, bool transposed, const L
   }
 }
 
+// One call with four results gives the bits of two calls, the second of them transposed.
+void check_twice(const Shape& dims, const Shape& block, const Shape& second_block,
+                 const Level& level) {
+  const Array x = random_array(any_of(kWideTypes), dims, Values::kReal);
+  const Request first =
+      Conversion{x, any_of(kFp8Types), block, false, any_of(kScaleTypes)}.request();
+  const Request second =
+      Conversion{x, any_of(kFp8Types), second_block, true, any_of(kScaleTypes)}.request();
+  run(first, level);
+  run(second, level);
+
+  Request expected = first;
+  expected.results.insert(expected.results.end(), second.results.begin(), second.results.end());
+  expected.attributes["second_block"] = second_block;
+  const Request both = expected.with_fresh_results();
+  run(both, level);
+  for (size_t i = 0; i < both.results.size(); ++i) {
+    CHECK(same_bits(both.results[i], expected.results[i]), "result ", i, " of ", both);
+  }
+}
+
+LEVEL_TEST(two_quantizations_in_one_call) {
+  const Shape blocks[] = {{0, 0}, {1, 0}, {0, 1}, {1, 32}, {1, 128}, {128, 128}, {3, 5}};
+  for (const Shape& block : blocks) {
+    for (const Shape& second_block : blocks) {
+      check_twice({any_of({1, 17, 33, 131}), any_of({1, 15, 65, 261})}, block, second_block, level);
+    }
+  }
+  check_twice({3, 35, 67}, {1, 1, 0}, {1, 1, 0}, level);
+  check_twice({3, 35, 67}, {0, 1, 32}, {2, 1, 32}, level);
+  check_twice({3, 4133}, {1, 0}, {1, 0}, level);
+  check_twice({0, 5}, {1, 0}, {1, 0}, level);
+}
+
 LEVEL_TEST(tails_of_rows_columns_and_blocks) {
   for (const bool transposed : {false, true}) {
     for (const Shape& block : {Shape{0, 0}, {1, 0}, {0, 1}, {1, 1}, {1, 32}, {16, 64}, {3, 5}}) {
