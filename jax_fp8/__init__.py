@@ -1,5 +1,7 @@
 """Fast FP8 products, reductions and quantization for JAX."""
 
+from importlib import metadata as _metadata
+
 from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
 from jax_fp8.accuracy.choosing import Candidate
 from jax_fp8.accuracy.comparison import Comparison, compare
@@ -17,6 +19,8 @@ from jax_fp8.recipes import Recipe, Spec
 from jax_fp8.rewriter.api import autocast, explain, rewrite
 from jax_fp8.rewriter.report import Report
 from jax_fp8.rewriter.settings import RewriteError
+
+__version__ = _metadata.version("jax_fp8")
 
 __all__ = [
     "Candidate",

@@ -101,7 +101,7 @@ def saved_verdict() -> verdict.Verdict | str:
 
 
 def __getattr__(name: str) -> dict[str, bool]:
-    """Version 0.1's table of the families that `auto` may use, now read from the verdict."""
+    """The deprecated table of the families that `auto` may use, read from the verdict."""
     if name != "PASSED_ON_HARDWARE":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     warnings.warn(
