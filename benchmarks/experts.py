@@ -74,7 +74,7 @@ def gradient_row(weights: jax.Array, rows: int) -> tuple[Any, ...]:
         return result
 
     cases: dict[str, Case] = {"ours": functools.partial(ours, weights.transpose(0, 2, 1), x, g)}
-    expected = np.float32(x[-rows:]).T @ np.float32(g[-rows:])
+    expected = np.asarray(x[-rows:], np.float32).T @ np.asarray(g[-rows:], np.float32)
     error = np.linalg.norm(np.float32(ours(weights.transpose(0, 2, 1), x, g)[-1]) - expected)
     if not error < 0.05 * np.linalg.norm(expected):
         raise AssertionError("the gradient is wrong")

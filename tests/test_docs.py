@@ -1,4 +1,4 @@
-"""The manual's Python runs, and its links lead somewhere."""
+"""The manual's Python runs and prints what it shows, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -11,16 +11,27 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def blocks(page, kind):
+    return re.findall(rf"^```{kind}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
 def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
+
+
+def without_columns(text):
+    """Whether a source line comes with its column, and which, depends on Python and on jax."""
+    return re.sub(r" +", " ", re.sub(r"(\.py:\d+):\d+", r"\1", text))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs_as_one_script(page, tmp_path):
-    script = tmp_path / "page.py"
+    script = tmp_path / "example.py"
     script.write_text("\n".join(python_blocks(page)), "utf-8")
-    assert "Traceback" not in run_python(script, cwd=tmp_path, HF_HUB_OFFLINE="1").stderr
+    process = run_python(script, cwd=tmp_path, HF_HUB_OFFLINE="1")
+    assert "Traceback" not in process.stderr
+    assert without_columns(process.stdout) == without_columns("".join(blocks(page, "text output")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
 from jax_fp8 import ffi
+from jax_fp8.operand import Operand
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.row_groups import GroupGemm, GroupGemmArgs, GroupQuantize, GroupQuantizeArgs
-from jax_fp8.operand import Operand
 from jax_fp8.recipes import NAMED
 from tests.support import (
     BF16,

@@ -44,8 +44,9 @@ def test_every_dense_product_runs_on_the_kernels(experiment, runs_and_launches):
         assert attentions == len(experiment.held_out)
         calls = sum(n for kernel, n in counts[recipe].items() if "quantize" not in kernel)
         products = calls - attentions
-        assert products == DENSE_LAYERS * (3 * PLAN.steps + len(experiment.held_out))
-        assert runs[recipe].kernel_products == 3 * DENSE_LAYERS
+        in_fp8 = 2 if recipe == "rowwise_wide_wgrad" else 3
+        assert products == DENSE_LAYERS * (in_fp8 * PLAN.steps + len(experiment.held_out))
+        assert runs[recipe].kernel_products == in_fp8 * DENSE_LAYERS
 
 
 def test_bf16_beats_bigrams_and_each_recipe_keeps_up(experiment, runs_and_launches):
@@ -58,7 +59,7 @@ def test_bf16_beats_bigrams_and_each_recipe_keeps_up(experiment, runs_and_launch
 
 def test_table_and_plot(experiment, runs_and_launches, tmp_path):
     runs, _ = runs_and_launches
-    row = train.table(experiment, runs).splitlines()[-1].split()
+    row = train.table(experiment, runs).splitlines()[-2].split()
     loss, baseline = runs["mxfp8"].held_out_loss, runs["bf16"].held_out_loss
     assert row == ["mxfp8", f"{loss:.4f}", f"{loss / baseline - 1:+.2%}", "15", "of", "15"]
     train.plot(experiment, runs, tmp_path / "new" / "losses.png")

@@ -42,11 +42,11 @@ def _per_device(op: Partitioned, shard: Shard, args: Any) -> list[Array]:
 
 
 def _as_bytes(arrays: Any) -> Any:
-    """XLA's CPU backend would send FP8 between devices as f16. Where none is sent, the casts cancel.
+    """XLA's CPU backend would send FP8 between devices as f16. If none is sent, the casts cancel.
 
     GSPMD may shard a cast as it pleases, and then has to gather its result.
     """
-    if not jax.config.jax_use_shardy_partitioner:
+    if not jax.config.values["jax_use_shardy_partitioner"]:
         return arrays
     return jax.tree.map(
         lambda x: lax.bitcast_convert_type(x, "uint8") if is_fp8(x.dtype) else x, arrays

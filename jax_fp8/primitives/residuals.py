@@ -50,12 +50,15 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
         ]
 
     def result_avals(self, args: PrequantizeArgs) -> list[Any]:
-        x, group_sizes, avals = args.operand, args.group_sizes, []
+        x, group_sizes = args.operand, args.group_sizes
+        avals: list[Any] = []
         for form in self.forms:
             if group_sizes is None:
                 data, scale = form.op.result_avals(form.blocked(x.replace(scale=None)))
             else:
-                whole = row_groups.GroupQuantizeArgs(compat.struct_of(x.aval()), group_sizes)
+                whole = row_groups.GroupQuantizeArgs._make(
+                    [compat.struct_of(x.aval()), group_sizes]
+                )
                 data, scale = _by_group(form).result_avals(whole)
             dtype = StraightThrough.of(form.dtype, x.dtype, group_sizes is not None)
             avals += data.update(dtype=dtype), scale.update(dtype=held_scale_dtype(scale.dtype))

@@ -57,7 +57,7 @@ def _result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
     return of_bytes.wrap(functools.partial(EArray, aval))
 
 
-# JAX leaves these two out. A jitted function needs them to close over an eager `jax.vjp`'s residuals.
+# JAX leaves these two out. `jit` needs them to close over an eager `jax.vjp`'s residuals.
 EArray.nbytes = property(lambda array: array._data.nbytes)  # type: ignore[assignment, method-assign]
 mlir.register_constant_handler(EArray, lambda array, aval: mlir.ir_constant(array._data))
 

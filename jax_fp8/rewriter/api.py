@@ -76,8 +76,9 @@ def autocast(
 ) -> Callable[P, R]:
     """`rewrite`, and wide operands are quantized by `recipe` too. Put it inside `jax.grad`.
 
-    By default it skips dots with batch axes, and dots with M * N * K under 2**26. `where` gets each
-    dot's `.shapes`, `.name` and `.source`, and decides instead.
+    By default it skips attention's own dots, dots with batch axes, and dots with M * N * K under
+    2**26. `where` gets each dot's `.shapes`, `.name`, `.source` and `.attention`, and decides
+    instead.
     """
     return _transformed(fn, Settings(recipe=recipes.resolve(recipe), where=where))
 

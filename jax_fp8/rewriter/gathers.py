@@ -66,9 +66,10 @@ def _gathered(value: Value, form: Form) -> Operand | None:
     absmax = None
     if gather.name == "all_gather":
         axis = axes.index(gather.params["all_gather_dimension"])
-        if form.block[axis] is None:
+        block = form.block[axis]
+        if block is None:
             absmax = _absmax_of_all(gather, part, form)
-        elif part.shape[axis] % form.block[axis]:
+        elif part.shape[axis] % block:
             return None
     (quantized,) = Prequantize((form,)).apply(PrequantizeArgs(Operand.of(part), None, absmax))
     as_gathered = quantized.transpose(inverse(axes))
