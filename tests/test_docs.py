@@ -19,8 +19,9 @@ def python_blocks(page):
     return blocks(page, "python")
 
 
-def without_columns(text):
-    """Whether a source line comes with its column, and which, depends on Python and on jax."""
+def portable(text):
+    """Without the CPU's level, or a source line's column, which depends on Python and on jax."""
+    text = re.sub(r"(?<=kernel: )[\w-]+ ", "", text)
     return re.sub(r" +", " ", re.sub(r"(\.py:\d+):\d+", r"\1", text))
 
 
@@ -31,7 +32,7 @@ def test_a_pages_code_runs_as_one_script(page, tmp_path):
     script.write_text("\n".join(python_blocks(page)), "utf-8")
     process = run_python(script, cwd=tmp_path, HF_HUB_OFFLINE="1")
     assert "Traceback" not in process.stderr
-    assert without_columns(process.stdout) == without_columns("".join(blocks(page, "text output")))
+    assert portable(process.stdout) == portable("".join(blocks(page, "text output")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
