@@ -30,19 +30,22 @@ def head_scheme(schemes: Schemes) -> Json | None:
 def quantization(schemes: Schemes) -> Json:
     _check_experts(schemes)
     _warn_of_mixed_fusions(schemes)
-    # transformers gives every head this name, and a tied one is a linear layer with no tensor.
+    # A tied head is a linear layer with no tensor, under a name that only the model's code knows.
+    has_every_linear = any(map(_is_head, schemes))
+    # transformers gives this name to a head that was stored under another.
     schemes = {_HEAD: head_scheme(schemes), **schemes}
     alike = defaultdict(list)
     for module, scheme in schemes.items():
         if scheme is not None:
             alike[json.dumps(scheme)].append(module)
-    groups = []
+    quantized = [module for module, scheme in schemes.items() if scheme is not None]
+    groups, is_uniform = [], has_every_linear and len(alike) == 1
     for text, modules in alike.items():
         scheme = json.loads(text)
         # vLLM's head is not of the class Linear.
         by_class = ["Linear", *filter(_is_head, modules)]
         group = {
-            "targets": by_class if len(alike) == 1 else _targets(modules, schemes),
+            "targets": by_class if is_uniform else _targets(modules, quantized),
             "weights": _FP8_WEIGHTS | scheme,
             "input_activations": None,
             "format": "mxfp8-quantized" if "scale_dtype" in scheme else "float-quantized",
@@ -55,21 +58,31 @@ def quantization(schemes: Schemes) -> Json:
         "quantization_status": "compressed",
         "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": _targets(wide, schemes),
+        "ignore": _targets(wide, list(schemes)),
     }
 
 
-def _targets(modules: list[str], schemes: Schemes) -> list[str]:
+def _targets(modules: list[str], among: list[str]) -> list[str]:
     """Their names, and a pattern for the shortest ending of each that no other module has.
 
     transformers renames the outer modules of multimodal models, but not the names in this config.
+    An ignored module is never a target, so a group's patterns need not avoid those.
     """
-    taken = {ending for other in schemes.keys() - set(modules) for ending in _endings(other)}
+    others = set(among) - set(modules) | {parent for each in among for parent in _parents(each)}
+    taken = {ending for other in others for ending in _endings(other)}
     patterns = set()
     for module in modules:
         if own := [ending for ending in _endings(module) if ending not in taken]:
-            patterns.add(rf"re:(.*\.)?{re.escape(own[0])}$")
+            # `language_model.model` becomes `model.language_model`.
+            is_renamed = own[0].startswith("model.") and "language_model." in module
+            prefix = r"(.*[._])?" if is_renamed else r"(.*\.)?"
+            patterns.add(f"re:{prefix}{re.escape(own[0])}$")
     return [*modules, *sorted(patterns)]
+
+
+def _parents(module: str) -> list[str]:
+    parts = module.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
 
 
 def _endings(module: str) -> list[str]:

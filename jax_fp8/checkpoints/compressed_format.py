@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,9 +17,17 @@ from jax_fp8.checkpoints.config import LANGUAGE_MODELS, QUANTIZATION_KEYS, Json,
 from jax_fp8.checkpoints.saved_format import checked, on_host
 
 _MX_GROUP = 32
-# The readers apply scales in linear layers only. Embedding tables and routers are not those.
-_NOT_LINEAR = re.compile(r"(.*\.)?(\w*embed(?!_out)\w*|wte|wpe|shared|\w*gate|router)")
-# Nor are these models' layers, which transformers builds from its own Conv1D.
+# The readers apply scales in linear layers only, and take any other module's codes for its values.
+# A file does not give its modules' classes, so only the names of linear layers are trusted.
+_TABLE_OR_ROUTER = re.compile(
+    r"(.*\.)?(\w*embed(?!_out)\w*|wte|wpe|shared|relative_attention_bias|\w*gate|router(\..*)?)"
+)
+_LINEAR = re.compile(
+    r"(.*\.)?(\w*(proj|linear|dense)\w*|fc\w*|\w+_fc|lin\d|\w+_lin|lm_head|embed_out|c_attn"
+    r"|query|key|value|query_key_value|[qkvo]|qkv|w(\d|[io](_\d)?|[qkv]+|_pack)|to_[qkv])",
+    re.IGNORECASE,
+)
+# These models' layers have such names, but transformers builds them from its own Conv1D.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 
@@ -36,17 +45,27 @@ def encode(tree: Any, config: Mapping[str, Any]) -> tuple[dict[str, np.ndarray],
 
     tensors: dict[str, np.ndarray] = {}
     schemes: dict[str, Json | None] = {}  # Of each matrix's module. None if it is wide.
-    for name, array in _dotted(tree).items():
+    arrays, unknown = _dotted(tree), []
+    for name, array in arrays.items():
         module = name.removesuffix(".weight")
         if is_fp8_array(array):
             array = checked(name, array)
-        if is_fp8_array(array) and not _NOT_LINEAR.fullmatch(module):
-            schemes[module], scale = _scheme_and_scale(name, array)
-            tensors |= {name: on_host(name, array.data), f"{name}_scale": on_host(name, scale)}
-            continue
+        if is_fp8_array(array) and not _TABLE_OR_ROUTER.fullmatch(module):
+            scheme, scale = _scheme_and_scale(name, array)
+            if _LINEAR.fullmatch(module) or f"{module}.bias" in arrays:
+                schemes[module] = scheme
+                tensors |= {name: on_host(name, array.data), f"{name}_scale": on_host(name, scale)}
+                continue
+            unknown.append(name)
         tensors[name] = _wide(name, array)
         if module != name and tensors[name].ndim == 2:
             schemes[module] = None
+    if unknown:
+        warnings.warn(
+            f"{len(unknown)} FP8 weights, such as {unknown[0]!r}, are written dequantized: "
+            "compressed-tensors scales only linear layers, and their names do not show them to be",
+            stacklevel=4,
+        )
     if not any(schemes.values()):
         raise ValueError("the tree has no Fp8Array for a linear layer; quantize it first")
     quantization = compressed_config.quantization(schemes)

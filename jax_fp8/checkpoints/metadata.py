@@ -15,7 +15,10 @@ from jax_fp8.checkpoints.layouts import Layout
 from jax_fp8.checkpoints.refusals import unknown_metadata
 
 _CONFIG_KEY = "quantization_config"
-_ABOUT_QUANTIZATION = re.compile(r"quant|swizzl|(block|group)_?size|scale_(layout|order|f)", re.I)
+_ABOUT_LAYOUT = re.compile(
+    r"swizzl|convrot|hadamard|(block|group)_?size|fp8_block|(scale|weight)_(layout|order)", re.I
+)
+_ABOUT_QUANTIZATION = re.compile(r"quant|scale_f", re.I)
 # A model's card, the settings that Kohya's trainers ran with, and who made the file with what.
 _DESCRIPTIVE = re.compile(r"^(modelspec\.|ss_)|[._](by|at|date|tool|url|source|author)$", re.I)
 # A label such as "fp8_e4m3fn_scaled" says no more than the tensors do.
@@ -126,6 +129,8 @@ class Metadata:
 
 
 def _is_unknown(key: str, value: str) -> bool:
-    if not _ABOUT_QUANTIZATION.search(key) or _DESCRIPTIVE.search(key):
+    if _DESCRIPTIVE.search(key):
         return False
-    return not _PLAIN_LABEL.fullmatch(value)
+    if _ABOUT_LAYOUT.search(key):
+        return True
+    return bool(_ABOUT_QUANTIZATION.search(key)) and not _PLAIN_LABEL.fullmatch(value)

@@ -22,6 +22,8 @@ ALWAYS_A_SCALE = re.compile(r"(weight_scale|_scale_inv|(^|\.)q?scale_weight)$")
 _EXTRA_PART = re.compile(r"(.*)_(scale_2|global_scale|g_idx|zero_point)")
 # The parts of GPTQ's, AWQ's and bitsandbytes' integer weights.
 _INTEGER_PART = re.compile(r"\.(qzeros|g_idx|SCB|weight\.(nested_)?(absmax|quant_\w+(\.\w+)?))$")
+# Beside a scaled weight, whose module's name they share.
+_OFFSET = re.compile(r"(weight_)?(zero_points?|zeros|offsets?)")
 _TABLE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 
 
@@ -139,13 +141,21 @@ def _strays(
 
 def _is_unsupported(name: str, tensor: Tensor, weights: set[str], scaled: set[str]) -> bool:
     module, dot, leaf = name.rpartition(".")
-    is_second_scale = "weight" in leaf and "scal" in leaf and f"{module}{dot}weight" in scaled
-    if is_second_scale or _INTEGER_PART.search(name):
+    if _INTEGER_PART.search(name):
         return True
+    if f"{module}{dot}weight" in scaled:
+        if ("weight" in leaf and "scal" in leaf) or leaf == "scale_2":
+            return True
+        if _OFFSET.fullmatch(leaf):
+            return not _is_zero(tensor)
     part = _EXTRA_PART.fullmatch(name)
     if not part or not (part[1].endswith("weight") or part[1] in weights):
         return False
-    return part[2] != "zero_point" or bool(tensor.read().astype(np.float32).any())
+    return part[2] != "zero_point" or not _is_zero(tensor)
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return not tensor.read().astype(np.float32).any()
 
 
 def _is_weight_scale(name: str, tensor: Tensor, paired_leaves: set[str]) -> bool:
@@ -161,7 +171,7 @@ def _is_weight_scale(name: str, tensor: Tensor, paired_leaves: set[str]) -> bool
 def _is_unknown_record(name: str, tensor: Tensor) -> bool:
     """Exporters store text as a vector of bytes. ComfyUI's is read with the other metadata."""
     leaf = name.rpartition(".")[2]
-    is_text = tensor.dtype == np.uint8 and len(tensor.shape) == 1
+    is_text = tensor.dtype in (np.uint8, np.int8) and len(tensor.shape) == 1
     return is_text and "quant" in leaf.lower() and leaf != "comfy_quant"
 
 

@@ -13,7 +13,8 @@ from jax_fp8.checkpoints.entries import Entry, Readable, Scaled, Value
 from jax_fp8.ops import sharding as leaf_shardings
 from jax_fp8.storage import Memo, Storage
 
-_PLACEMENT_TYPES = (Sharding, jax.P, jax.Device)
+# A mesh is refused, but it is callable and must not pass for a function.
+_PLACEMENT_TYPES = (Sharding, jax.P, jax.Device, jax.sharding.Mesh)
 
 
 def plan(shardings: Any, entries: Mapping[str, Entry]) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def test_values_are_kept(tmp_path, block, scale_dtype, strategy):
 
 
 def test_tables_and_routers_are_widened(tmp_path):
-    tree = {f"{m}.weight": rows() for m in ("m.embed_tokens", "m.mlp.gate", "m.up", "lm_head")}
+    tree = {f"{m}.weight": rows() for m in ("m.embed_tokens", "m.mlp.gate", "m.fc", "lm_head")}
     config = export(tmp_path, tree, CONFIG | {"tie_word_embeddings": True})
     assert config["tie_word_embeddings"] is False
     assert config["quantization_config"]["ignore"][:2] == ["m.embed_tokens", "m.mlp.gate"]
@@ -71,7 +71,7 @@ def test_the_old_quantization_is_replaced(tmp_path, source):
     file, before = tmp_path / "config.json", json.dumps(old)
     file.write_text(before, "utf-8-sig")
     given = {"dict": old, "file": str(file), "folder": tmp_path}[source]
-    config = export(tmp_path / "out", {"a.weight": rows()}, given)
+    config = export(tmp_path / "out", {"fc.weight": rows()}, given)
     assert config["quantization_config"]["quant_method"] == "compressed-tensors"
     assert config["text_config"] == {"model_type": "x"}
     assert json.dumps(old) == before
@@ -86,7 +86,7 @@ def test_a_warning_of_what_vllm_refuses(tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     """An earlier export, among the user's other files."""
-    export(tmp_path / "out", {"old.weight": rows(1)})
+    export(tmp_path / "out", {"old.fc.weight": rows(1)})
     (tmp_path / "out" / "tokenizer.json").write_text("{}")
     (tmp_path / "out" / "notes").mkdir()
     (tmp_path / "out" / "notes" / "run.txt").write_text("kept")
@@ -96,13 +96,13 @@ def folder(tmp_path):
 def test_other_files_are_kept(folder):
     before = contents(folder)
     (folder / "config.json").chmod(0o640)
-    export(folder, {"new.weight": random_fp8(0, (8, 8))})
+    export(folder, {"new.fc.weight": random_fp8(0, (8, 8))})
     after = contents(folder)
     assert after.keys() == before.keys()
     changed = {path.name for path in after if after[path] != before[path]}
     assert changed == {"config.json", "model.safetensors"}
     assert (folder / "config.json").stat().st_mode & 0o777 == 0o640
-    assert list(fp8.load(folder)) == ["new.weight"]
+    assert list(fp8.load(folder)) == ["new.fc.weight"]
 
 
 REFUSED = {
@@ -127,7 +127,7 @@ def test_refused_by_name(folder, name, make, cause):
     before = contents(folder.parent)
     for target in folder, folder.parent / "new":
         with pytest.raises(ValueError, match=f"cannot hold '{name}': .*{cause}"):
-            export(target, {"b.weight": rows(), name: make()})
+            export(target, {"b.fc.weight": rows(), name: make()})
     assert contents(folder.parent) == before
 
 
@@ -147,24 +147,24 @@ def test_refused_by_name(folder, name, make, cause):
 )
 def test_bad_arguments(folder, arguments, error, message):
     before = contents(folder)
-    usual = {"tensors": {"a.weight": rows()}, "format": "compressed-tensors", "config": CONFIG}
+    usual = {"tensors": {"fc.weight": rows()}, "format": "compressed-tensors", "config": CONFIG}
     with pytest.raises(error, match=message):
         fp8.save(folder, **usual | arguments)
     assert contents(folder) == before
 
 
 def test_a_layers_experts_must_be_alike(tmp_path):
-    tree = {"a.experts.0.up.weight": rows(), "a.experts.1.up.weight": scales(8, 64)}
-    with pytest.raises(ValueError, match="cannot hold 'a.experts.1.up.weight'.*stack"):
+    tree = {"a.experts.0.fc.weight": rows(), "a.experts.1.fc.weight": scales(8, 64)}
+    with pytest.raises(ValueError, match="cannot hold 'a.experts.1.fc.weight'.*stack"):
         export(tmp_path, tree)
 
 
 def test_bad_targets(folder):
     with pytest.raises(NotADirectoryError, match="needs a folder"):
-        export(folder / "tokenizer.json", {"a.weight": rows()})
+        export(folder / "tokenizer.json", {"fc.weight": rows()})
     (folder / INDEX).write_text("{}")
     with pytest.raises(FileExistsError, match="sharded checkpoint.*another folder"):
-        export(folder, {"a.weight": rows()})
+        export(folder, {"fc.weight": rows()})
 
 
 @pytest.mark.parametrize("name", ["out", "new"])
@@ -173,7 +173,7 @@ def test_a_full_disk(folder, name):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(OSError, match="cannot save .*model.safetensors"):
-            export(folder.parent / name, {"a.weight": rows(), "large": np.zeros(1 << 20)})
+            export(folder.parent / name, {"fc.weight": rows(), "large": np.zeros(1 << 20)})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(folder.parent) == before
@@ -192,5 +192,14 @@ def test_an_interruption_between_the_two_files(folder, monkeypatch, had_config):
 
     monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        export(folder, {"new.weight": random_fp8(0, (8, 8))})
+        export(folder, {"new.fc.weight": random_fp8(0, (8, 8))})
     assert contents(folder) == before
+
+
+def test_a_matrix_that_may_be_a_table_is_widened_with_a_warning(tmp_path):
+    tree = {"m.fc.weight": rows(), "m.w.weight": rows()}
+    with pytest.warns(UserWarning, match="'m.w.weight', are written dequantized") as caught:
+        export(tmp_path, tree)
+    assert caught[0].filename == __file__
+    loaded = fp8.load(tmp_path)
+    assert [isinstance(loaded[name], fp8.Fp8Array) for name in tree] == [True, False]

@@ -286,3 +286,16 @@ def test_weights_that_need_rotated_activations_are_refused(tmp_path, location):
 @pytest.mark.parametrize("locations", [(), ("weight_input", "weight_output")])
 def test_rotations_that_are_merged_into_the_weights_load(tmp_path, locations):
     assert isinstance(fp8.load(with_rotations(tmp_path, *locations))["a.weight"], fp8.Fp8Array)
+
+
+@pytest.mark.parametrize("key", ["is_swizzled_scales", "convrot", "hadamard", "weight_layout"])
+def test_a_flag_about_the_layout_is_no_plain_label(tmp_path, key):
+    write(tmp_path, SCALED, save=with_header({key: "true"}))
+    assert advice(tmp_path, "is not understood")[0] == {"ignore_metadata": [key]}
+
+
+@pytest.mark.parametrize("leaf", ["zero_point", "weight_offset", "scale_2", "quant_meta"])
+def test_an_unknown_part_beside_a_scaled_weight(tmp_path, leaf):
+    write(tmp_path, SCALED | {f"a.{leaf}": np.ones(8, np.int8)})
+    *_, offer = advice(tmp_path, f"a.{leaf}")
+    assert list(fp8.load(tmp_path, **offer)) == ["norm.weight"]

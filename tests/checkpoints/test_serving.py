@@ -115,6 +115,9 @@ MULTIMODAL = {
     "mm_tokens_per_image": 4,
 }
 EXPERTS = SMALL | {"num_local_experts": 3}
+T5 = {"vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1, "num_heads": 4}
+CTRL = {"vocab_size": 96, "n_embd": 64, "dff": 128, "n_layer": 1, "n_head": 4}
+AUTO_CLASSES = {"bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
 
 
 @pytest.mark.slow
@@ -123,15 +126,23 @@ EXPERTS = SMALL | {"num_local_experts": 3}
     [
         ("gemma3", MULTIMODAL, {"language*_proj*": (1, None)}),
         ("gemma3", MULTIMODAL, {"language*0.mlp*": (1, None), "language*1.self*": (64, 64)}),
+        ("gemma3", MULTIMODAL, {"vision*attn*": (1, None), "language*0.self*": None}),
         ("gpt_neox", SMALL, {"*": (1, None)}),
         ("gpt_neox", SMALL, {"embed_out*": (1, None), "*.mlp.*": None}),
         ("mixtral", EXPERTS, {"*": (1, None)}),
         ("mixtral", EXPERTS, {"*.1.*.experts.*": (1, None), "*.self_attn.*": (64, 64)}),
+        # Tied heads, tables and routers under names of their own.
+        ("bert", SMALL, {"*.layer.*": (1, None)}),
+        ("biogpt", SMALL, {"*.layers.*": (1, None)}),
+        ("t5", T5, {"*": (1, None)}),
+        ("granitemoe", EXPERTS, {"*": (1, None)}),
+        ("ctrl", CTRL, {"*": (1, None)}),
     ],
 )
-def test_models_whose_modules_transformers_renames(tmp_path, model_type, settings, blocks):
+@pytest.mark.filterwarnings("ignore:.*are written dequantized")
+def test_other_models(tmp_path, model_type, settings, blocks):
     """Against the same model with dequantized weights."""
-    auto = transformers.AutoModelForCausalLM
+    auto = getattr(transformers, AUTO_CLASSES.get(model_type, "AutoModelForCausalLM"))
     wide, exported = tmp_path / "wide", tmp_path / "fp8"
     torch.manual_seed(0)
     auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).save_pretrained(
@@ -147,9 +158,10 @@ def test_models_whose_modules_transformers_renames(tmp_path, model_type, setting
 
     model, report = auto.from_pretrained(exported, output_loading_info=True)
     assert not any(report.values())
+    assert any(weight.dtype == torch.float8_e4m3fn for weight in model.parameters())
+    names = ["input_ids", "decoder_input_ids"] if model_type == "t5" else ["input_ids"]
+    tokens = dict.fromkeys(names, torch.tensor([PROMPT]))
     with torch.no_grad():
-        logits, expected = (
-            each(torch.tensor([PROMPT])).logits for each in (model, auto.from_pretrained(wide))
-        )
+        logits, expected = (each(**tokens).logits for each in (model, auto.from_pretrained(wide)))
     bound = TOLERANCES["float32"] * float(expected.abs().max())
     np.testing.assert_allclose(logits, expected, rtol=0, atol=bound)
