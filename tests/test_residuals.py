@@ -88,8 +88,8 @@ def test_residuals_cross_loops_branches_and_jit(recipe, chain):
 def test_a_scan_stacks_its_residuals_without_widening_them():
     gradient = jax.grad(lambda w, x: cast(scanned, "mxfp8")(w, x).astype(F32).sum())
     text = compiled(gradient, WEIGHTS, X)
-    assert f"u8[3,{WIDTH},{TOKENS}]" in text
-    assert f"16[3,{WIDTH},{TOKENS}]" not in text and f"16[3,{WIDTH},{TOKENS // 32}]" not in text
+    assert f"u8[3,{WIDTH},{TOKENS},1]" in text
+    assert f"16[3,{WIDTH},{TOKENS}" not in text and f"16[3,{WIDTH},{TOKENS // 32}]" not in text
 
 
 @pytest.mark.parametrize("recipe", NAMED)
@@ -197,7 +197,9 @@ def test_a_recipe_keeps_any_product_wide(wide, through):
     product = {
         "dot": functools.partial(fp8.dot, recipe=recipe),
         "autocast": cast(jnp.dot, recipe),
-        "weight on the left": cast(lambda x, w: (w.T @ jnp.minimum(x, 99).T).T, recipe),
+        "weight on the left": cast(
+            jax.vmap(lambda x, w: w.T @ jnp.minimum(x, 99), (0, None)), recipe
+        ),
     }[through]
     x, w, g = normal(0, (40, 60)), normal(1, (60, 30)), normal(2, (40, 30))
 
@@ -246,3 +248,35 @@ def test_rewrite_reads_the_residuals_of_a_finished_gradient(recipe):
         assert np.linalg.norm(a - b) < 1e-3 * np.linalg.norm(b)
     formats = fp8.explain(gradient)(WEIGHTS[0], x).dots[0].formats
     assert formats == (E4M3FN.name.removeprefix("float8_"),) * 2
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
+def test_sharded_residuals_leave_a_program_and_enter_the_next(recipe, kind):
+    layer = cast(lambda x, w: x @ w, recipe)
+
+    def gradient(vjp, *args):
+        y, pull_back = vjp(*args)
+        return pull_back(y)[1]
+
+    args = X.astype(F32), WEIGHTS[0]
+    expected = gradient(functools.partial(jax.vjp, layer), *args)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,))):
+        args = jax.device_put(args, (jax.P("data"), jax.P()))
+        eager, inner = (functools.partial(jax.vjp, each) for each in (layer, jax.jit(layer)))
+        for vjp in eager, inner, jax.jit(eager):
+            assert_allclose(gradient(vjp, *args), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("setting", [jax.debug_nans, jax.debug_infs])
+def test_residuals_under_a_check_for_invalid_values(setting):
+    gradient = jax.grad(lambda w, x: fp8.dot(x, w).sum())
+    expected = gradient(WEIGHTS[0], X)
+    with setting(True):
+        assert_array_equal(gradient(WEIGHTS[0], X), expected)
+
+
+def test_a_nan_is_caught_where_its_residual_is_made():
+    x = jnp.asarray(X).at[3, 5].set(np.nan)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        jax.vjp(lambda w: fp8.dot(x, w), WEIGHTS[0])

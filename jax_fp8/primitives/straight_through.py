@@ -6,6 +6,7 @@ which XLA's CPU backend stacks and sends as they are, where it would widen FP8.
 """
 
 import functools
+import operator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,8 @@ from jax_fp8.formats import E8M0, short_name
 from jax_fp8.operand import Operand
 
 BYTE = np.dtype(np.uint8)
+# JAX cannot shard a dtype whose elements have no axis of their own.
+_ELEMENT = SimpleNamespace(shape=(1,), dtype=BYTE)
 _PrimalTangentDType: Any = type(primal_tangent_dtype(BYTE, np.float32))
 
 
@@ -41,24 +44,38 @@ class StraightThrough(_PrimalTangentDType):
     @property
     def _rules(self) -> SimpleNamespace:
         return SimpleNamespace(
-            **vars(super()._rules),
+            physical_element_aval=lambda _: _ELEMENT,
+            tangent_dtype=lambda _: self.tangent_dtype,
+            allow_conversion=True,
             full=_full,
             zero=functools.partial(_full, (), 0),
             global_sharded_result_handler=_result_handler,
         )
 
 
+def _from_bytes(codes: Array, dtype: Any) -> Array:
+    return lax.convert_element_type(lax.expand_dims(codes, [-1]), dtype)
+
+
+def _to_bytes(data: Array) -> Array:
+    return lax.squeeze(lax.convert_element_type(data, BYTE), [-1])
+
+
 def _full(shape: Any, code: Any, dtype: Any) -> Array:
-    return lax.convert_element_type(lax.full(shape, code, BYTE), dtype)
+    return _from_bytes(lax.full(shape, code, BYTE), dtype)
 
 
 def _result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
-    of_bytes = compat.array_result_handler(aval.update(dtype=BYTE), sharding, committed)
-    return of_bytes.wrap(functools.partial(EArray, aval))
+    held = aval.update(shape=(*aval.shape, *_ELEMENT.shape), dtype=BYTE)
+    return compat.array_result_handler(held, sharding, committed).wrap(
+        functools.partial(EArray, aval)
+    )
 
 
-# JAX leaves these two out. `jit` needs them to close over an eager `jax.vjp`'s residuals.
-EArray.nbytes = property(lambda array: array._data.nbytes)  # type: ignore[assignment, method-assign]
+# JAX leaves these out. `jit` needs them to close over an eager `jax.vjp`'s residuals, and to look
+# for NaN in its results.
+for _name in "nbytes", "addressable_shards":
+    setattr(EArray, _name, property(operator.attrgetter(f"_data.{_name}")))
 mlir.register_constant_handler(EArray, lambda array, aval: mlir.ir_constant(array._data))
 
 
@@ -84,7 +101,7 @@ def wrapped(x: Operand, by_group: bool = False) -> Operand:
     assert x.scale is not None
     dtype = StraightThrough.of(x.data.dtype, x.dtype, by_group)
     return x.replace(
-        data=lax.convert_element_type(lax.bitcast_convert_type(x.data, BYTE), dtype),
+        data=_from_bytes(lax.bitcast_convert_type(x.data, BYTE), dtype),
         scale=lax.bitcast_convert_type(x.scale, held_scale_dtype(x.scale.dtype)),
     )
 
@@ -95,6 +112,6 @@ def unwrapped(x: Operand) -> Operand:
         return x
     assert x.scale is not None
     return x.replace(
-        data=lax.bitcast_convert_type(lax.convert_element_type(x.data, BYTE), format_of(x)),
+        data=lax.bitcast_convert_type(_to_bytes(x.data), format_of(x)),
         scale=lax.bitcast_convert_type(x.scale, E8M0) if x.scale.dtype == BYTE else x.scale,
     )

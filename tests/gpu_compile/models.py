@@ -84,7 +84,7 @@ def test_sharded_weights_are_gathered_in_fp8(recipe):
     step = jax.jit(jax.grad(fp8.autocast(sharded_loss, recipe), (0, 1)), out_shardings=rows)
     text = step.lower(w, x).compile().as_text()
     gathers = re.findall(r" = (.*?) all-gather(?:-done)?\(", text)
-    types = set(re.findall(rf"(\w+)\[{WIDTH},{WIDTH}\]", " ".join(gathers)))
+    types = set(re.findall(rf"(\w+)\[{WIDTH},{WIDTH}(?:,1)?\]", " ".join(gathers)))
     assert types and types <= {"u8", "f8e4m3fn"}
 
 
