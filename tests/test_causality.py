@@ -15,6 +15,7 @@ from tests.support import bits, calls, normal, run_on_kernels
 
 SIZE, FIRST_CHANGED = 512, 500
 CAUSAL = np.tri(SIZE, dtype=bool)
+DECAY = np.float32(np.tril(0.99 ** np.subtract.outer(np.arange(SIZE), np.arange(SIZE))))
 X = normal(0, (SIZE, SIZE))
 WEIGHTS = [normal(i, (SIZE, SIZE)) / np.float32(23) for i in range(1, 5)]
 KEEP_TOKENS_APART = [name for name in NAMED if name != "tensorwise"]
@@ -38,6 +39,15 @@ def normalized_afterwards(q, k, v):
     return powers @ v / powers.sum(-1, keepdims=True)
 
 
+def by_logsumexp(q, k, v):
+    logits = scores(q, k)
+    return jnp.exp(logits - jax.nn.logsumexp(logits, -1, keepdims=True)) @ v
+
+
+def with_a_sink(q, k, v):
+    return jax.nn.softmax(jnp.pad(scores(q, k), ((0, 0), (0, 1))))[:, :-1] @ v
+
+
 @jax.custom_jvp
 def own_softmax(x):
     return jax.nn.softmax(x)
@@ -51,6 +61,10 @@ ATTENTIONS = {
     "a softmax with its own rule": lambda q, k, v: own_softmax(scores(q, k)) @ v,
     "softmax in a remat": lambda q, k, v: jax.checkpoint(jax.nn.softmax)(scores(q, k)) @ v,
     "linear": lambda q, k, v: (q @ k.T * CAUSAL / SIZE) @ v,
+    "linear, with a decay": lambda q, k, v: (q @ k.T * DECAY / SIZE) @ (v + WEIGHTS[0]),
+    "sigmoid": lambda q, k, v: jnp.tril(jax.nn.sigmoid(q @ k.T / 23)) @ v,
+    "by logsumexp": by_logsumexp,
+    "with a sink": with_a_sink,
 }
 
 
@@ -83,13 +97,28 @@ def test_other_spellings_of_attention(spelling, differentiated):
     assert calls(model, WEIGHTS, X) == 4
 
 
-@pytest.mark.parametrize("spelling", [name for name in ATTENTIONS if name != "linear"])
+@pytest.mark.parametrize("spelling", ["softmax", "dropout", "normalized afterwards"])
 def test_attention_on_the_functions_own_arguments(spelling):
     attend = ATTENTIONS[spelling]
     report = fp8.explain(attend, "rowwise")(X, X, X)
     assert ["attention's own dots" in dot.reason for dot in report.dots] == [True, True]
     gradient = jax.grad(lambda *args: fp8.autocast(attend)(*args).sum(), (0, 1, 2))
     assert calls(gradient, X, X, X) == 0
+
+
+@pytest.mark.parametrize("spelling", ATTENTIONS)
+def test_values_that_come_from_no_product(spelling):
+    def model(weights, x):
+        return ATTENTIONS[spelling](x, x, x) @ weights[0]
+
+    assert_array_equal(*earlier_outputs(fp8.autocast(model, "blockwise"), False))
+
+
+@pytest.mark.parametrize("mask", [lambda w: w * CAUSAL, jnp.tril], ids=["constant", "tril"])
+def test_a_weight_that_mixes_earlier_tokens(mask):
+    model = fp8.autocast(lambda weights, x: mask(weights[0]) @ (x @ weights[1]) @ weights[2])
+    assert_array_equal(*earlier_outputs(model, False))
+    assert calls(model, WEIGHTS, X) == 2
 
 
 def test_what_does_leak():
@@ -105,7 +134,15 @@ def test_what_does_leak():
 
 
 DENSE_LAYERS = {
-    "a masked weight": lambda weights, x: x @ (weights[0] * CAUSAL),
+    "a masked weight": lambda weights, x: x @ (weights[0] * (weights[1] > 0)),
+    "a clipped weight": lambda weights, x: (x + x @ weights[0]) @ jnp.clip(weights[1], -1, 1),
+    "a computed weight": lambda weights, x: x @ jnp.tanh(weights[0]),
+    "a looked-up weight": lambda weights, x: x @ jnp.take(jnp.stack(weights), jnp.int32(1), 0),
+    "a factorized weight": lambda weights, x: x @ (weights[0] @ weights[1]),
+    "tokens as columns": lambda weights, x: (weights[1] @ (weights[0] @ x.T)).T,
+    "a weight in a loop's carry": lambda weights, x: lax.scan(
+        lambda w, _: (w * 0.9, x @ w), weights[0], length=2
+    )[1][1],
     "a merged adapter": lambda weights, x: x @ (weights[0] + weights[1][:, :4] @ weights[2][:4]),
     "the weight on the left": lambda weights, x: jax.vmap(lambda row: weights[0] @ row)(x),
     "a computed weight on the left": lambda weights, x: (
@@ -129,3 +166,47 @@ def test_a_loss_and_a_gate_are_not_attention():
         return jax.nn.log_softmax(hidden @ weights[1])[:, 0].sum()
 
     assert calls(fp8.autocast(jax.grad(loss)), WEIGHTS, X) == 5
+
+
+def after_a_dense_layer(layer):
+    return lambda weights, x: layer(weights, jnp.tanh(x @ weights[0]))
+
+
+def with_merged_adapter(weights, x):
+    return x @ jnp.clip(weights[1] + weights[2][:, :8] @ weights[3][:8], -1, 1)
+
+
+def after_causal_attention(weights, x):
+    heads = x.reshape(SIZE, 4, -1)
+    mixed = fp8.dot_product_attention(heads, heads, heads, mask=jnp.tri(SIZE, dtype=bool))
+    return (mixed.reshape(x.shape) / jnp.tri(SIZE).sum(-1, keepdims=True)) @ weights[1]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda weights, x: x @ weights[1],
+        lambda weights, x: x @ weights[1].T,
+        lambda weights, x: jax.vmap(lambda row: weights[1] @ row)(x),
+        lambda weights, x: x @ (weights[1] / (weights[2][0] @ weights[1] @ weights[2][1])),
+        with_merged_adapter,
+        after_causal_attention,
+    ],
+)
+def test_a_weight_that_is_known_gets_the_weights_blocks(layer):
+    dots = fp8.explain(after_a_dense_layer(layer), "blockwise")(WEIGHTS, X).dots
+    for dot in dots[0], dots[-1]:
+        assert sum("(128, 128)" in scale for scale in dot.scales) == 1
+
+
+def test_weights_that_a_loop_trains_are_still_weights():
+    def loss(weights, x):
+        return jnp.square(jnp.tanh(x @ weights[0]) @ weights[1]).mean()
+
+    def train(weights, x):
+        def step(_, weights):
+            return jax.tree.map(jnp.subtract, weights, jax.grad(loss)(weights, x))
+
+        return lax.fori_loop(0, 2, step, weights)
+
+    assert [dot.fused for dot in fp8.explain(train, "rowwise")(WEIGHTS[:2], X).dots] == [True] * 5

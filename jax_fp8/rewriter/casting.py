@@ -12,6 +12,7 @@ from jax_fp8.primitives.dot import WIDE, Dot
 from jax_fp8.recipes import Recipe, Specs
 from jax_fp8.rewriter.equations import ALL_DOTS
 from jax_fp8.rewriter.graph import Graph, Node
+from jax_fp8.rewriter.origins import is_transposed
 from jax_fp8.rewriter.provenance import Provenance, Provenances
 from jax_fp8.rewriter.settings import (
     AUTOCAST_THRESHOLD,
@@ -23,22 +24,21 @@ from jax_fp8.rewriter.settings import (
 
 _TOO_SMALL = f"autocast skips dots with M*N*K under {AUTOCAST_THRESHOLD:,}; select it with where="
 _ATTENTION = (
-    "autocast leaves attention's own dots wide, since a scale there would span tokens; "
-    "select it with where="
+    "autocast leaves attention's own dots wide, as it does any under a causal mask, since a "
+    "scale there would span tokens; select it with where="
 )
 WIDE_BY_RECIPE = "the recipe keeps this product wide"
 
 
 def is_backward(settings: Settings, node: Node) -> bool:
-    name = settings.full_name(node)
-    return "transpose(" in name and "rematted_computation" not in name
+    return is_transposed(settings.full_name(node))
 
 
 def _is_attention(settings: Settings, node: Node) -> bool:
     assert settings.roles is not None
     # A weight's gradient is a product of two activations too.
     has_no_weight = not is_backward(settings, node) and settings.roles.has_no_weight(node)
-    return has_no_weight or node in settings.roles.around_softmax
+    return has_no_weight or settings.roles.is_causal(node) or node in settings.roles.around_softmax
 
 
 def why_skipped(
@@ -66,10 +66,10 @@ def why_skipped(
 def under_recipe(settings: Settings, node: Node, op: Dot, operands: Sequence[Provenance]) -> Dot:
     recipe, roles = settings.recipe, settings.roles
     assert recipe is not None and roles is not None
-    weight = roles.weight_side(node, op.contraction)
-    if weight is None:
+    weight = roles.weight(node, op.contraction)
+    if not weight.is_certain:
         recipe = _with_tokens_apart(recipe)
-    op = op.under(recipe, RHS if weight is None else weight)
+    op = op.under(recipe, weight.side)
     if is_backward(settings, node):
         specs = backward_specs(recipe)
         op = op.replace(specs=specs, backward=(specs, specs), is_derivative=True)
