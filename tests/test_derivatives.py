@@ -300,8 +300,11 @@ def test_autocast_quantizes_the_wide_side_of_a_weight_only_dot():
 
 
 def test_autocast_finds_a_weight_on_the_left():
-    report = fp8.explain(lambda w, x: w @ jnp.tanh(x), "blockwise")(square(512), square(512))
-    assert report.dots[0].scales == (
+    def model(w, xs):
+        return jax.vmap(lambda x: w @ jnp.tanh(w @ jnp.tanh(x)))(xs)
+
+    report = fp8.explain(model, "blockwise")(square(512), square(512))
+    assert report.dots[1].scales == (
         "f32[4, 4] in blocks of (128, 128)",
         "f32[4, 512] in blocks of (128, 1)",
     )

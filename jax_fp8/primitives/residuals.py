@@ -104,8 +104,9 @@ def _by_group(form: Form) -> row_groups.GroupQuantize:
     return row_groups.GroupQuantize(form.dtype, form.scale_dtype, form.block)
 
 
-def _drop_unused_forms(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused_forms(used: Sequence[bool], *others: Any) -> tuple[list[bool], Any]:
     """Remat computes a layer twice, and each time needs only one of the forms."""
+    eqn = others[-1]  # Later releases of JAX pass the live inputs before it.
     op = eqn.params["op"]
     kept = [i for i in range(len(op.forms)) if used[2 * i] or used[2 * i + 1]]
     if not kept:

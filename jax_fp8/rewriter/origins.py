@@ -20,6 +20,8 @@ class Origin(enum.Flag):
     """An argument or a constant has none of these."""
 
     PRODUCT = enum.auto()
+    # A product of something computed, which a weight's two factors are not.
+    DEEP_PRODUCT = enum.auto()
     # More than what models do to a weight on the way to its dot.
     COMPUTED = enum.auto()
     # Since the last product.
@@ -29,7 +31,8 @@ class Origin(enum.Flag):
 
 
 _GIVEN = Origin(0)
-_ACTIVATION = Origin.PRODUCT | Origin.COMPUTED
+_ACTIVATION = Origin.PRODUCT | Origin.DEEP_PRODUCT | Origin.COMPUTED
+_INHERITED = Origin.PRODUCT | Origin.DEEP_PRODUCT | Origin.TRANSPOSE
 # A weight may be gathered, masked, scaled, or have an adapter added.
 _KEEP_WEIGHTS = frozenset(
     (
@@ -75,7 +78,7 @@ def _follow(found: Origins, graph: Graph, inputs: Sequence[Origin]) -> list[Orig
             results = (each for body, each in outputs if body.gives_results)
             found |= zip(node.outputs, map(_union, zip(*results, strict=True)), strict=True)
         elif node.name in ALL_DOTS:
-            found[node.output] = _GIVEN if _may_join_a_weight(found, node) else _ACTIVATION
+            found[node.output] = _through_dot(found, node)
         elif node.name == "fp8_attention" or has_dots(inner_equations(node.eqn)):
             found |= dict.fromkeys(node.outputs, _ACTIVATION)
         else:
@@ -94,14 +97,15 @@ def _through_body(found: Origins, node: Node, body: Body) -> list[Origin]:
             return outputs
 
 
-def _may_join_a_weight(found: Origins, dot: Node) -> bool:
-    """A gradient does in a training loop, and so does an adapter: `a @ b` of a low rank."""
+def _through_dot(found: Origins, dot: Node) -> Origin:
+    """A gradient may be added to a weight, and so may an adapter: `a @ b` of a low rank."""
     if is_transposed(str(dot.name_stack)):
-        return True
+        return _GIVEN
     lhs, rhs = dot.inputs[:2]
     if dot.name != "dot_general" or Origin.COMPUTED in found[lhs] | found[rhs]:
-        return False
-    return max(size_of(lhs), size_of(rhs)) <= _LOW_RANK * size_of(dot.output)
+        return _ACTIVATION
+    is_adapter = max(size_of(lhs), size_of(rhs)) <= _LOW_RANK * size_of(dot.output)
+    return _GIVEN if is_adapter else Origin.PRODUCT | Origin.COMPUTED
 
 
 def _through_step(found: Origins, node: Node) -> Origin:
@@ -114,7 +118,7 @@ def _through_step(found: Origins, node: Node) -> Origin:
     data = [var for var in node.inputs if is_floating(var.dtype)]
     # A weight stays one when a scalar scales it, even if that is a product, as a spectral norm is.
     arrays = [var for var in data if var.shape]
-    origin = _union(found[var] for var in arrays) & (Origin.PRODUCT | Origin.TRANSPOSE)
+    origin = _union(found[var] for var in arrays) & _INHERITED
     if node.name == "transpose":
         origin |= Origin.TRANSPOSE
     if any(Origin.CAUSAL_MASK in found[var] and _keeps_axes(node, var) for var in node.inputs):

@@ -37,7 +37,7 @@ class Roles:
         ]
         if Origin.PRODUCT in lhs ^ rhs:
             side = RHS if Origin.PRODUCT in lhs else LHS
-            return Weight(side, has_k_last[1 - side])
+            return Weight(side, has_k_last[1 - side] or Origin.DEEP_PRODUCT in lhs | rhs)
         if has_k_last[RHS] and Origin.COMPUTED in rhs and Origin.COMPUTED not in lhs:
             return Weight(LHS, False)
         # In `a @ b`, b is the weight if it lies as it was given.
