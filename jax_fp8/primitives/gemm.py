@@ -95,6 +95,10 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
                 return self.epilogue.evaluate(product, args.sides)
         return self.reference(device.platform, args.map_operands(kept_casts.for_dot))
 
+    def widens_operands(self, device: Device, args: GemmArgs) -> bool:
+        sides = zip(args.operands, self.contraction.contracting, strict=True)
+        return device.is_gpu and all(x.is_fp8 and x.scale_varies_along(k) for x, k in sides)
+
     def _precision_attribute(self, operands: Sequence[Operand]) -> str | None:
         name = precision_name(self.contraction.precision)
         if name == "DEFAULT" and self.contraction.promoted and all(x.is_fp8 for x in operands):

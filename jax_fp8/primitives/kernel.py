@@ -45,6 +45,10 @@ class KernelOp(Op[Args]):
         """The op in plain JAX as it suits the device, which runs wherever no kernel does."""
         return self.reference(device.platform, args)
 
+    def widens_operands(self, device: Device, args: Args) -> bool:
+        """Whether the default dequantizes operands that a recipe has quantized."""
+        return False
+
     @abstractmethod
     def call(self, args: Args) -> Call:
         """The op as a call to its target."""

@@ -26,6 +26,7 @@ class Partitioned(Protocol):
     def labels(self, args: Any) -> Labels: ...
     def kernel(self, platform: str | None, args: Any) -> str | None: ...
     def default(self, device: Device, args: Any) -> Sequence[Array]: ...
+    def widens_operands(self, device: Device, args: Any) -> bool: ...
     def on_device(self, device: Device, args: Any) -> Sequence[Array]: ...
     def on_shard(self, shard: Shard, args: Any) -> Sequence[Array]: ...
 
@@ -139,6 +140,11 @@ def _by_default(op: Partitioned, device: Device, args: Any) -> list[Array]:
     return list(op.default(device, args))
 
 
+def _needs_shards(op: Partitioned, device: Device, args: Any) -> bool:
+    """XLA cannot partition a kernel, and would gather a weight after widening it."""
+    return bool(op.kernel(device.platform, args)) or op.widens_operands(device, args)
+
+
 def lower(op: Partitioned, target: Target, args: Any) -> Sequence[Array]:
     device, context = target
     axes = context.module_context.axis_context
@@ -155,7 +161,7 @@ def lower(op: Partitioned, target: Target, args: Any) -> Sequence[Array]:
 
     exporting = context.module_context.lowering_parameters.for_export
     has_devices = isinstance(axes, mlir.ShardingContext) and axes.device_assignment is not None
-    if exporting or not has_devices or not op.kernel(device.platform, args):
+    if exporting or not has_devices or not _needs_shards(op, device, args):
         sharded = dataclasses.replace(device, takes_layouts=False)
         run: Callable[[Any], list[Array]] = functools.partial(_by_default, op, sharded)
     else:
