@@ -66,6 +66,8 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
 
     def lower(self, target: Target, args: PrequantizeArgs) -> list[Array]:
         quantized = self._quantized(target.device.platform, args)
+        if target.device.platform != "cpu" and len(quantized) == 2:
+            quantized = _made_together(*quantized)
         return jax.tree.leaves([wrapped(x, args.group_sizes is not None) for x in quantized])
 
     def _quantized(self, platform: str | None, args: PrequantizeArgs) -> list[Operand]:
@@ -98,6 +100,15 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
         for form in self.forms:
             derivatives += [None if wide is None else lax.transpose(wide, form.order), None]
         return self.bind(args), derivatives
+
+
+def _made_together(now: Operand, later: Operand) -> list[Operand]:
+    """XLA would keep the wide operand, and make the second form during the backward pass.
+
+    The first form's data stays outside the barrier, so that it can fuse with what reads it.
+    """
+    scale, later = lax.optimization_barrier((now.scale, later))
+    return [now.replace(scale=scale), later]
 
 
 def _by_group(form: Form) -> row_groups.GroupQuantize:

@@ -61,6 +61,16 @@ def test_a_training_step(gpu, recipe):
     assert compiled.temporary <= 3 * 2 * x.size + 8 * MIB
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_each_dense_layer_holds_its_activations_in_fp8(recipe):
+    def chain(weights, x):
+        return (functools.reduce(jnp.matmul, weights, x).astype(F32) ** 2).mean()
+
+    step, w, x = jax.grad(fp8.autocast(chain, recipe)), wide(512, 512), wide(16384, 512)
+    shallow, deep = (compile_for("H100", step, [w] * layers, x).temporary for layers in (4, 12))
+    assert (deep - shallow) / 8 <= 0.6 * 2 * x.size
+
+
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
 def test_a_step_on_two_gpus_gathers_nothing(recipe):
     mesh = jax.sharding.Mesh(devices("B200", 2), ("data",))
