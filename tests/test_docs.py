@@ -35,6 +35,11 @@ def test_a_pages_code_runs_as_one_script(page, tmp_path):
     assert portable(process.stdout) == portable("".join(blocks(page, "text output")))
 
 
+def test_the_readmes_opening_lines_are_from_its_example():
+    (opening,), (example,) = blocks(PAGES[0], "py"), python_blocks(PAGES[0])
+    assert set(opening.splitlines()) <= set(example.splitlines())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
