@@ -150,6 +150,19 @@ def test_partial_blocks(level, rows, scale_dtype):
     assert_array_equal(result, np.tile([132] * 128 + [392] * 2, (rows, 1)))
 
 
+@pytest.mark.parametrize("run", [1, 48])
+@pytest.mark.parametrize(("m", "n"), [(20, 300), (200, 37), (900, 530)])
+def test_scales_along_k_alone(level, m, n, run):
+    """As in the gradient of a frozen weight's input. The sums are small integers, so exact."""
+    rng, k = np.random.default_rng(0), 1100
+    x, codes = rng.integers(-4, 5, (m, k)).astype(F32), rng.integers(-4, 5, (k, n)).astype(E4M3FN)
+    scale = rng.integers(1, 9, (-(-k // run), 1)).astype(F32)
+    w = fp8.Fp8Array(codes, scale, (run, None))
+    expected = f64(x) @ (f64(codes) * scale.repeat(run, 0)[:k])
+    assert_array_equal(run_on_kernels(fp8.dot, x, w), expected)
+    assert_array_equal(run_on_kernels(fp8.dot, w.T, x.T), expected.T)
+
+
 @pytest.mark.parametrize("rows", [1, 6, 70])
 def test_every_e8m0_scale(level, rows):
     """Code 0 is an f32 subnormal, which XLA's threads would flush."""

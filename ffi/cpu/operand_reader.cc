@@ -100,6 +100,10 @@ void OperandReader::read_scales(Range rows, int64_t k, float* out) const {
          rows, out);
 }
 
+void OperandReader::read_scales_along_k(Range k, float* out) const {
+  gather(kernels_, scale_dtype(), scale_, operand_.scale.cols, k, out);
+}
+
 RunScales OperandReader::read_run_scales(Range rows, Range k, float* out) const {
   const MappedArray& scale = operand_.scale;
   const Range runs{k.start / run_, ceil_div(k.count, run_)};

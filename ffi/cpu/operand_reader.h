@@ -20,6 +20,8 @@ class OperandReader {
   DType scale_dtype() const { return operand_.scale.dtype; }
   // Whether `k` starts on a run's edge, and runs are whole groups.
   bool has_whole_runs(Range k) const { return run_ % kernels_.group == 0 && k.start % run_ == 0; }
+  // Whether all rows have the same scales, as a weight's do in its input's gradient.
+  bool rows_share_scales() const { return operand_.scale.rows.is_constant(); }
   // Whether stage() rounds the elements to bf16.
   bool rounds() const { return rounds_; }
 
@@ -35,6 +37,8 @@ class OperandReader {
   void prefetch_row_scales(Range rows) const;
   // Each row's scale at position k.
   void read_scales(Range rows, int64_t k, float* out) const;
+  // The first row's scale at each position of `k`.
+  void read_scales_along_k(Range k, float* out) const;
   // The scale of each run of `k`, which starts on a run's edge, laid out as window() is. Along K
   // they are padded with zeros to whole chunks. A row of `out` takes at most the padded_stride of
   // one more than it holds.

@@ -41,6 +41,11 @@ void Packer::read_words(const OperandReader& from, Range rows, Range k, int term
   const bool scales = from.scale_run() && scales_as_packed(plan_.paired, from.scale_dtype());
   if (!plan_.paired) {
     if (!scales && !from.rounds()) return kernels_.widen(window, to);
+    if (scales && !from.k_contiguous() && is_fp8(window.dtype) && from.rows_share_scales()) {
+      // Each row of the window is one run, so it is scaled as it is widened.
+      from.read_scales_along_k(k, spare_);
+      return kernels_.widen_scaled(window, {spare_, 1, round_up(rows.count, kernels_.group)}, to);
+    }
     if (to.group_stride == kernels_.group) {
       return from.stage(rows, k, true, to.data, to.row_stride, spare_);
     }

@@ -42,7 +42,7 @@ inline constexpr Tuning kPortableTuning = {.caches = {32 << 10, 256 << 10},
 
 // Zen 2 and 3, and Intel's cores without AVX-512.
 inline constexpr Tuning kAvx2Tuning = {.caches = {32 << 10, 512 << 10},
-                                       .slice_words = 384,
+                                       .slice_words = 256,
                                        .narrow_slice_words = 1024,
                                        .staged_rows = 12,
                                        .multiplies_per_byte = 4};
