@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
 from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.checkpoints import patterns, trees
@@ -63,7 +63,7 @@ def _concrete(placement: Any) -> Sharding:
     if isinstance(placement, Sharding):
         return placement
     if isinstance(placement, jax.Device):
-        return SingleDeviceSharding(placement)
+        return make_single_device_sharding(placement)
     if not isinstance(placement, jax.P):
         raise TypeError(f"{placement!r} is not a sharding, a PartitionSpec, a device or None")
     mesh = jax.sharding.get_mesh()
