@@ -12,8 +12,9 @@ namespace {
 constexpr int64_t kNarrow = 128;
 // A tile that packs its own panels is tall, to pay for that. Its sums are in L3.
 constexpr int64_t kTallTileRows = 768;
-// Enough strips to pay for bringing shared panels into L2, and the sums fit there beside them.
-constexpr int64_t kSharedTileRows = 96;
+// For a kernel that outruns L3: shared panels up to this wide still pay, and wider ones only if a
+// thread has fewer sums than four tiles of 512 by 256.
+constexpr int64_t kCachedPanelCols = 512, kOwnPanelSums = 4 * 512 * 256;
 // With this many tasks each, threads finish within a few percent of each other.
 constexpr int64_t kTasksPerThread = 8;
 // Under these, starting a tile and packing its strips cost a tenth of it.
@@ -54,6 +55,25 @@ bool streams_in_pairs(const GemmProblem& p, bool swapped, int64_t rows, const Ke
          run_left_to_sums(few) == 0;
 }
 
+// The few rows' scales along K are multiplied in before they are split into terms.
+int tiled_terms(const GemmOperand& few, WidePrecision precision) {
+  return run_left_to_sums(few) ? 3 : bf16_terms(few.dtype, precision);
+}
+
+bool stages_tiles(const GemmProblem& p, bool swapped, int64_t rows, const Kernels& kernels) {
+  const GemmOperand &few = swapped ? p.rhs : p.lhs, &weight = swapped ? p.lhs : p.rhs;
+  if (!kernels.bf16 || !kernels.bf16->staged_along_k.pack) return false;
+  if (!is_fp8(weight.dtype) || !weight.k_contiguous()) return false;
+  const int64_t run = weight.scale.cols.run();
+  if (run % kernels.chunk != 0 && !(run == kMxRun && run_left_to_sums(weight) == 0)) return false;
+  const int terms = tiled_terms(few, p.wide_precision);
+  if (terms > 1 && format_of(weight.dtype).has_infinity) return false;
+  // All of K is packed at once, and every 16 rows of the weight read it again from L2.
+  constexpr int64_t kMostWords = 384 << 10;
+  return rows >= kernels.tuning.least_tiled_rows && rows * terms <= kMaxTiledColumns &&
+         tiled_words(rows * terms, p.k) <= kMostWords;
+}
+
 bool can_stream(const GemmProblem& p, bool swapped, int64_t rows, const Kernels& kernels) {
   const GemmOperand& weight = swapped ? p.lhs : p.rhs;
   if (!is_fp8(weight.dtype) && weight.dtype != DType::kBF16) return false;
@@ -64,6 +84,14 @@ bool can_stream(const GemmProblem& p, bool swapped, int64_t rows, const Kernels&
   if (can_pair(p, kernels)) return rows <= kernels.tuning.staged_rows_bf16;
   // A blocked product pays for whole vectors of rows, and is a quarter faster when they are full.
   return rows <= kernels.tuning.staged_rows || 5 * rows <= 4 * round_up(rows, kernels.group / 2);
+}
+
+// Long tasks stream best, and several a thread even the threads out. The few rows are packed once
+// for all of them.
+int64_t stream_task_cols(int64_t cols, int64_t k, int64_t threads) {
+  const int64_t longest = (256 << 10) / std::max<int64_t>(k, 1);
+  const int64_t limit = std::min(longest, cols / (kTasksPerThread * threads));
+  return even_piece(cols, std::clamp<int64_t>(limit, 32, 512), 16);
 }
 
 GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t cols,
@@ -88,13 +116,8 @@ GemmPlan plan_stream(const GemmProblem& p, bool swapped, int64_t rows, int64_t c
     // Every task packs the rows again. Its later passes must still find the weight in L2.
     return {Kernel::kStreamAlongK, swapped, rows, wide_task, kLongestStep / 4, paired};
   }
-  // Long tasks stream best, and several a thread even the threads out. The few rows are packed
-  // once for all of them.
-  const int64_t longest = (256 << 10) / std::max<int64_t>(p.k, 1);
-  const int64_t task_cols =
-      std::clamp<int64_t>(std::min(longest, cols / (kTasksPerThread * threads)), 32, 512);
-  return {Kernel::kStreamAlongK,           swapped,      rows,
-          even_piece(cols, task_cols, 16), kLongestStep, paired};
+  const int64_t task_cols = stream_task_cols(cols, p.k, threads);
+  return {Kernel::kStreamAlongK, swapped, rows, task_cols, kLongestStep, paired};
 }
 
 // Strips are packed along K by every tile that uses them, and panels across K, once. So the larger
@@ -173,12 +196,15 @@ GemmPlan plan_blocked(const GemmProblem& p, int64_t m, const Kernels& kernels, i
   // Panels are shared if they fit, unless there are enough tall tiles to pack them cheaply, or
   // the few rows all go in one tile.
   const int64_t tall_tiles = ceil_div(rows, kTallTileRows) * ceil_div(cols, plan.tile_cols);
-  const bool enough_tall_tiles = threads == 1 || tall_tiles >= kTasksPerThread * threads;
+  const bool enough_tall_tiles =
+      threads == 1 || (paired && kernels.tuning.outruns_l3
+                           ? cols > kCachedPanelCols && rows * cols >= kOwnPanelSums * threads
+                           : tall_tiles >= kTasksPerThread * threads);
   const bool few_rows =
       rows <= kNarrow || (rows < cols && rows <= kTallTileRows && tall_tiles >= threads);
   if (!enough_tall_tiles && !few_rows) share_panels(plan, cols, p.k, kernels.group, threads);
   const int64_t row_unit = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
-  const int64_t tallest = plan.shares_panels ? kSharedTileRows : kTallTileRows;
+  const int64_t tallest = plan.shares_panels ? kernels.tuning.shared_tile_rows : kTallTileRows;
   plan.tile_rows = even_piece(rows, tallest, row_unit);
   cut_for_threads(plan, rows, cols, row_unit, kernels, threads);
   return plan;
@@ -195,6 +221,16 @@ int64_t shared_floats_limit(int64_t threads) {
 GemmPlan plan_gemm(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads) {
   const bool lhs_is_large = m > p.n;
   const int64_t few = std::min(m, p.n), many = std::max(m, p.n);
+  if (stages_tiles(p, lhs_is_large, few, kernels)) {
+    const int64_t k = std::max<int64_t>(p.k, 1);
+    return {.kernel = Kernel::kStagedAlongK,
+            .swapped = lhs_is_large,
+            .tile_rows = few,
+            .tile_cols = stream_task_cols(many, k, threads),
+            .k_step = k,
+            .paired = true,
+            .strip_terms = tiled_terms(lhs_is_large ? p.rhs : p.lhs, p.wide_precision)};
+  }
   if (can_stream(p, lhs_is_large, few, kernels)) {
     return plan_stream(p, lhs_is_large, few, many, kernels, threads);
   }

@@ -25,6 +25,7 @@ struct GemmPlan {
   int64_t scaled_run = 0;                // If not 0, the sums of each such run of K are scaled.
 
   bool streams() const { return kernel != Kernel::kBlockedF32 && kernel != Kernel::kBlockedBF16; }
+  bool stages_tiles() const { return kernel == Kernel::kStagedAlongK && paired; }
 };
 
 // A scale along K is multiplied into its operand as that is packed, if the words can hold the

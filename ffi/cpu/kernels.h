@@ -49,6 +49,7 @@ struct StreamArgs {
   int64_t out_stride;
   float* partial;     // For stream_along_n: room like `out`'s, for one run's sums.
   int64_t l2_floats;  // For staged_along_k: how much of `few` stays in cache.
+  int terms;          // For a TiledStream: the bf16 terms of each row.
 };
 
 struct StreamKernel {
@@ -58,6 +59,18 @@ struct StreamKernel {
   // Puts whole chunks of a row of `few` into the form that `run` reads, in place. May be null.
   void (*arrange)(float* values, int64_t count) = nullptr;
 };
+
+// A stream kernel whose `few` is a panel, with a column for each bf16 term of each row.
+struct TiledStream {
+  StreamKernel kernel = {};
+  // Packs f32 rows of whole chunks, in order of K.
+  void (*pack)(const Window& rows, int terms, float* to) = nullptr;
+};
+inline constexpr int64_t kMaxTiledColumns = 64;
+
+JAX_FP8_INLINE constexpr int64_t tiled_words(int64_t columns, int64_t k) {
+  return round_up(columns, 16) * round_up(k, 64) / 2;
+}
 
 // Kernels::stream_subnormals scales `few` up, so it takes only magnitudes under this.
 inline constexpr float kSubnormalStreamLimit = 0x1p16f;
@@ -194,6 +207,8 @@ struct Bf16Kernels {
   // Term `term` of the exact split of f32 values into bf16, paired along or across the rows.
   void (*pair_terms)(const Window& from, int term, bool across_rows, const Words& to);
   StreamKernel stream_along_k;  // For an FP8 weight, and rows that bf16 holds.
+  // For an FP8 weight whose runs are whole chunks, or MXFP8's. Only AMX has it.
+  TiledStream staged_along_k;
 };
 
 struct Kernels {

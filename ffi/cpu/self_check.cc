@@ -20,6 +20,8 @@ constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
 // Rows that reach a stream kernel and the blocked ones at every level. Each level takes one of the
 // other two counts of f32 rows to its staged kernel.
 constexpr int64_t kFew = 1, kSome = 6, kMore = 9, kMany = 27;
+// With an [N][K] weight, AMX stages those too, and takes only this many to its blocked kernel.
+constexpr int64_t kMost = kMaxTiledColumns + 1;
 
 // A block size of 0 is the whole axis.
 struct Scaling {
@@ -111,8 +113,10 @@ class Checker {
           codes.bytes[along_k ? code * kDepth + code % kDepth : code % kDepth * kCodes + code] =
               code;
         }
-        for (const auto& [m, wide] :
-             {std::pair{kFew, kBF16}, {kFew, kF32}, {kSome, kF32}, {kMany, kBF16}}) {
+        for (const auto& [m, wide] : {std::pair{kFew, kBF16},
+                                      {kFew, kF32},
+                                      {kSome, kF32},
+                                      {along_k ? kMost : kMany, kBF16}}) {
           Trial trial = product(m, 0, kDepth, wide, format, along_k);
           trial.operands[1] = codes;
           trial.results = {Array(kF32, {m, kCodes})};
@@ -143,6 +147,7 @@ class Checker {
       }
     }
     check(product(33, 33, 1060, kBF16, kE4M3FN, true));
+    check(product(33, 33, 1060, kBF16, kE4M3FN, false));
     check(product(kMany, 13, 1060, kF32, kE5M2, true));
   }
 

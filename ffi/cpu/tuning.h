@@ -1,6 +1,6 @@
 // What the planner knows of each level's machines. The AVX2 record comes from timings on Zen 3,
-// the plain AVX-512 one from Skylake and Ice Lake, and the BF16 one from Zen 4 and 5. The others
-// follow from published cache sizes and instruction rates.
+// the plain AVX-512 one from Skylake and Ice Lake, the BF16 one from Zen 4 and 5, and the AMX one
+// from Sapphire Rapids. The others follow from published cache sizes and instruction rates.
 #pragma once
 
 #include "cpu/caches.h"
@@ -14,6 +14,8 @@ struct Tuning {
   int64_t slice_words;
   // KC where a strip meets few columns, and its rows come from memory. It still fits in L1.
   int64_t narrow_slice_words;
+  // Enough strips to pay for bringing shared panels into L2, and the sums fit there beside them.
+  int64_t shared_tile_rows = 96;
   // Up to this many rows, dot products along K beat a blocked product's part-filled vectors.
   int64_t staged_rows;
   // The same, where the blocked product would run on the bf16 instructions.
@@ -22,12 +24,16 @@ struct Tuning {
   int64_t stream_rows = 4;
   // The same for bf16 rows and an FP8 weight, which stream in pairs.
   int64_t paired_stream_rows = 0;
+  // From this many rows, a TiledStream beats the other stream kernels.
+  int64_t least_tiled_rows = 0;
   // Multiply-adds that a core does while it reads one byte from memory.
   int64_t multiplies_per_byte;
   // A core takes about as long to read this much as to wake another.
   int64_t bytes_per_thread = 256 << 10;
   // Whether L3 is as slow as a Xeon's, where short tiles wait for their shared panels.
   bool slow_l3 = false;
+  // Whether the bf16 tile is so fast that packing panels again beats fetching shared ones.
+  bool outruns_l3 = false;
   // Whether three bf16 products, of an f32 operand's exact terms, beat one f32 product.
   bool splits_f32 = false;
   // Whether to use Kernels::stream_subnormals.
@@ -72,15 +78,18 @@ inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
                                          .paired_stream_rows = 24,
                                          .multiplies_per_byte = 8};
 
-// Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1. Few rows stream
-// in f32, since vdpbf16ps is slow here.
+// Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1. One or two rows
+// stream in f32, since vdpbf16ps is slow here.
 inline constexpr Tuning kAmxTuning = {.caches = {48 << 10, 2 << 20},
                                       .slice_words = 256,
                                       .narrow_slice_words = 256,
+                                      .shared_tile_rows = 256,
                                       .staged_rows = 12,
                                       .staged_rows_bf16 = 7,
+                                      .least_tiled_rows = 3,
                                       .multiplies_per_byte = 32,
                                       .slow_l3 = true,
+                                      .outruns_l3 = true,
                                       .splits_f32 = true};
 
 }  // namespace jax_fp8::cpu

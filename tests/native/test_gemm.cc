@@ -209,6 +209,21 @@ LEVEL_TEST(mxfp8_streams_at_every_width) {
   }
 }
 
+// Each count of tiles, whole and part filled, and a row whose terms lie in two of them.
+LEVEL_TEST(rows_stage_on_tiles_while_their_terms_fit) {
+  if (!level.kernels.bf16 || !level.kernels.bf16->staged_along_k.pack) return;
+  for (const auto& [lhs, terms] : {std::pair{kBF16, 1}, {kF16, 2}, {kF32, 3}}) {
+    for (const Scaling scale : {Scaling{}, {kF32, 1, 64}, {kF32, 16, 192}, {kE8M0, 1, 32}}) {
+      for (const int64_t columns : {9, 16, 18, 32, 35, 48, 51, 64, 67}) {
+        const int64_t m = columns / terms, k = any_of({193, 256, 321, 415});
+        const Launches launches = check(
+            random_product({m, 67 + m % 16, k, {true, true}, lhs, kE4M3FN, {}, scale}), level);
+        CHECK(launches == (columns <= 64 ? just(Kernel::kStagedAlongK) : blocked(level)), m);
+      }
+    }
+  }
+}
+
 // A tail that took in the next row, even times zero, would spread these.
 LEVEL_TEST(nan_and_infinity_stay_in_their_row_and_column) {
   for (const Layout layout : kLayouts) {

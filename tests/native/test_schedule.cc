@@ -84,6 +84,15 @@ LEVEL_TEST(a_shared_operand_is_packed_once) {
   }
 }
 
+LEVEL_TEST(a_kernel_that_outruns_l3_shares_only_narrow_panels_on_few_threads) {
+  if (!level.kernels.tuning.outruns_l3) return;
+  const auto shares = [&](int64_t m, int64_t n) {
+    return schedule_of(m, n, 2048, level.kernels, 2).sections.front().plan.shares_panels;
+  };
+  CHECK(!shares(2048, 2048));
+  CHECK(shares(128, 14336) && shares(512, 8192));
+}
+
 LEVEL_TEST(no_more_threads_than_the_bytes_can_feed) {
   const auto threads_for = [&](int64_t m, int64_t n, int64_t k) {
     return schedule_of(m, n, k, level.kernels, 128).threads;

@@ -84,6 +84,10 @@ void check_reaches_every_kernel(Kernels sound) {
   CHECK_NOTICES(bf16.widen)
   CHECK_NOTICES(bf16.pair_rows)
   CHECK_NOTICES(bf16.pair_terms)
+  if (sound.bf16->staged_along_k.pack) {
+    CHECK_NOTICES(bf16.staged_along_k.pack)
+    CHECK_NOTICES(bf16.staged_along_k.kernel.run)
+  }
   if (sound.tuning.paired_stream_rows == 0) return;
   CHECK_NOTICES(bf16.stream_along_k.run)
   CHECK_NOTICES(bf16.stream_along_k.arrange)

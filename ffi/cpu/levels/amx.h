@@ -25,25 +25,46 @@ JAX_FP8_INLINE void for_each_sum_tile(Body&& body) {
   if constexpr (kTall && kWide) body.template operator()<3>(16, 16);
 }
 
-// Multiplies 16 words of K, from word `k`, into the sum tiles.
+// Multiplies 16 words of K, from word `k`, into the sum tiles. The strip takes two thirds of L1, so
+// the panel passes through without evicting it, and what is fetched ahead stops in L2.
 template <bool kTall, bool kWide>
 JAX_FP8_INLINE void amx_step(const float* strip, const float* panel, int64_t k, Lookahead& ahead) {
   load_tile<4>(strip + k, kStripStride);
-  load_tile<6>(panel + k * kGroup, kGroup);
+  stream_tile<6>(panel + k * kGroup, kGroup);
   dot_tiles<0, 4, 6>();
   if constexpr (kWide) {
-    load_tile<7>(panel + k * kGroup + 16, kGroup);
+    stream_tile<7>(panel + k * kGroup + 16, kGroup);
     dot_tiles<1, 4, 7>();
   }
-  // The step uses 16 lines' worth of FP8, and a slice's row of FP8 is at least eight.
-  prefetch_lines<8>(ahead);
+  prefetch_lines<4, 2>(ahead);
   if constexpr (kTall) {
     load_tile<5>(strip + 16 * kStripStride + k, kStripStride);
     dot_tiles<2, 5, 6>();
     if constexpr (kWide) dot_tiles<3, 5, 7>();
-    prefetch_lines<8>(ahead);
+    prefetch_lines<4, 2>(ahead);
   }
 }
+
+// Tile registers are not renamed, so the multiplies wait while the next panel's sums load. This
+// asks for those ahead of time, two rows a step.
+class NextSums {
+ public:
+  JAX_FP8_INLINE NextSums(const TileArgs& args, int64_t col)
+      : row_(args.out + (col + kGroup < args.cols ? col + kGroup : kAmxRows * args.out_stride)),
+        stride_(args.out_stride) {}
+
+  JAX_FP8_INLINE void prefetch() {
+    JAX_FP8_UNROLL
+    for (int i = 0; i < 2; ++i, row_ += stride_) {
+      __builtin_prefetch(row_);
+      __builtin_prefetch(row_ + kLanes);
+    }
+  }
+
+ private:
+  const float* row_;
+  const int64_t stride_;
+};
 
 // Without scales the sums continue from memory and return there, with no vector work.
 template <bool kTall, bool kWide>
@@ -55,7 +76,11 @@ JAX_FP8_INLINE void amx_unscaled(const TileArgs& args, int64_t col, Lookahead& a
     if (args.accumulate) return load_tile<kTile>(out + i * stride + j, stride);
     zero_tile<kTile>();
   });
-  for (int64_t k = 0; k < args.depth; k += 16) amx_step<kTall, kWide>(args.strip, panel, k, ahead);
+  NextSums next(args, col);
+  for (int64_t k = 0; k < args.depth; k += 16) {
+    amx_step<kTall, kWide>(args.strip, panel, k, ahead);
+    next.prefetch();
+  }
   for_each_sum_tile<kTall, kWide>(
       [&]<int kTile>(int i, int j) { store_tile<kTile>(out + i * stride + j, stride); });
 }
@@ -77,10 +102,12 @@ JAX_FP8_INLINE void amx_scaled(const TileArgs& args, int64_t col, Lookahead& ahe
       }
     }
   };
+  NextSums next(args, col);
   for_each_run(args, [&](const Run& run) __attribute__((always_inline)) {
     for_each_sum_tile<kTall, kWide>([]<int kTile>(int, int) { zero_tile<kTile>(); });
     for (int64_t k = run.start; k < run.start + run.depth; k += 16) {
       amx_step<kTall, kWide>(args.strip, panel, k, ahead);
+      next.prefetch();
       // A block of 128 takes four steps.
       scale_rows(kAmxRows / 4);
     }

@@ -1,42 +1,11 @@
-// What AVX-512 BF16 with VBMI, and AMX on top of it, add to avx512f.cc. Two byte tables turn any
-// FP8 code into bf16 exactly; shifting would not, because the bf16 instructions flush subnormals.
+// What AVX-512 BF16 with VBMI, and AMX on top of it, add to avx512f.cc.
 #include "cpu/levels/amx.h"
-#include "cpu/levels/avx512_instructions.h"
+#include "cpu/levels/amx_staged.h"
+#include "cpu/levels/bf16_pairs.h"
 #include "cpu/simd/stream_along_k.h"
 
 namespace jax_fp8::cpu {
 namespace {
-
-// The two bytes of the bf16 of each positive code.
-struct Bf16Table {
-  alignas(64) uint8_t low[128], high[128];
-};
-
-template <DType kType>
-constexpr Bf16Table kTable = [] {
-  Bf16Table table{};
-  for (int code = 0; code < 128; ++code) {
-    table.low[code] = bits_of(decode(kType, code)) >> 16;
-    table.high[code] = bits_of(decode(kType, code)) >> 24;
-  }
-  return table;
-}();
-
-// 64 codes to bf16. Interleaving works within 16 bytes, so out[0] gets the first eight of each
-// sixteen codes, and out[1] the others.
-template <DType kType>
-JAX_FP8_INLINE void to_bf16(U8 codes, U32 (&out)[2]) {
-  const Bf16Table& table = kTable<kType>;
-  U8 low = look_up(load<U8>(table.low), load<U8>(table.low + 64), codes);
-  U8 high = look_up(load<U8>(table.high), load<U8>(table.high + 64), codes) | (codes & 0x80);
-  if constexpr (format_of(kType).fnuz) {
-    const U8 nan = (U8)(codes == 0x80);
-    low |= nan;
-    high |= nan;
-  }
-  out[0] = (U32)shuffle<[](int i) { return i % 2 * 64 + i / 16 * 16 + i % 16 / 2; }>(low, high);
-  out[1] = (U32)shuffle<[](int i) { return i % 2 * 64 + i / 16 * 16 + i % 16 / 2 + 8; }>(low, high);
-}
 
 // How a stream kernel multiplies a chunk by bf16 rows: two at a time, in to_bf16's order.
 template <DType kType>
@@ -50,11 +19,7 @@ struct InPairs : Decoder<kType> {
     out[1] = (F32)pairs[1];
   }
   static JAX_FP8_INLINE F32 multiply(F32 a, F32 b, F32 sum) { return dot_pairs(a, b, sum); }
-  // In both vectors, the chunk's first block is the lower half.
-  static JAX_FP8_INLINE F32 block_scales(const float* scales, int) {
-    return shuffle<[](int i) { return i < 8 ? i : kLanes + i; }>(splat(scales[0]),
-                                                                 splat(scales[1]));
-  }
+  static JAX_FP8_INLINE F32 block_scales(const float* scales, int) { return chunk_scales(scales); }
 };
 
 bool stream_pairs(const StreamArgs& args) {
@@ -64,24 +29,16 @@ bool stream_pairs(const StreamArgs& args) {
   return clean;
 }
 
-// The top halves of two vectors of values, in order.
-JAX_FP8_INLINE U32 top_halves(const float* values) {
-  return (U32)every_other<1>(load<U16>(values), load<U16>(values + kLanes));
-}
-
 // Each chunk becomes half as many words.
 void pair_for_stream(float* values, int64_t count) {
   for (int64_t i = 0; i < count; i += kChunk) {
-    const U32 a = top_halves(values + i), b = top_halves(values + i + kGroup);
-    store(values + i / 2, shuffle<[](int j) { return j / 4 * 8 + j % 4; }>(a, b));
-    store(values + i / 2 + kLanes, shuffle<[](int j) { return j / 4 * 8 + j % 4 + 4; }>(a, b));
+    F32 chunk[4];
+    for (int v = 0; v < 4; ++v) chunk[v] = load(values + i + v * kLanes);
+    U32 pairs[2];
+    pair_chunk(chunk, pairs);
+    store(values + i / 2, pairs[0]);
+    store(values + i / 2 + kLanes, pairs[1]);
   }
-}
-
-// Exact for a power of two, down to where the bf16 instructions read zero anyway.
-JAX_FP8_INLINE U32 scale_pairs(U32 pairs, float scale) {
-  constexpr uint32_t kTop = 0xFFFF0000;
-  return (U32)((F32)(pairs << 16) * scale) >> 16 | ((U32)((F32)(pairs & kTop) * scale) & kTop);
 }
 
 template <DType kType, bool kScaled>
@@ -103,7 +60,8 @@ void widen_rows(const Window from, const RunScales scales, const Words to) {
           }
           JAX_FP8_UNROLL
           for (int v = 0; v < 2; ++v) {
-            store(out + v * kLanes, kScaled ? scale_pairs(pairs[v], scale.next(kGroup)) : pairs[v]);
+            if constexpr (kScaled) pairs[v] = scale_pairs(pairs[v], splat(scale.next(kGroup)));
+            store(out + v * kLanes, pairs[v]);
           }
           out += to.group_stride;
         });
@@ -162,15 +120,6 @@ void pair_rows(const Window& window, int64_t rows, const Words& words) {
   });
 }
 
-// Truncating takes 8 significant bits at a time, and cannot overflow.
-JAX_FP8_INLINE U32 bf16_term(F32 x, int term) {
-  constexpr uint32_t kTop = 0xFFFF0000;
-  if (term == 0) return (x != x ? (U32)splat(kNaN) : (U32)x) & kTop;
-  x = magnitude(x) < kInfinity ? x : F32{};
-  for (; term > 0; --term) x -= (F32)((U32)x & kTop);
-  return (U32)x & kTop;
-}
-
 void pair_terms(const Window& from, int term, bool across_rows, const Words& to) {
   const int64_t rows = across_rows ? from.rows / 2 : from.rows;
   const int64_t words = across_rows ? from.cols : from.cols / 2;
@@ -192,8 +141,8 @@ void pair_terms(const Window& from, int term, bool across_rows, const Words& to)
   }
 }
 
-constexpr Bf16Kernels with_tile(TileKernel tile) {
-  return {tile, widen_to_bf16, pair_rows, pair_terms, {stream_pairs, pair_for_stream}};
+constexpr Bf16Kernels with_tile(TileKernel tile, TiledStream staged = {}) {
+  return {tile, widen_to_bf16, pair_rows, pair_terms, {stream_pairs, pair_for_stream}, staged};
 }
 
 template <TileStyle kStyle>
@@ -205,6 +154,6 @@ constexpr TileKernel kPairTile = {
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) =
     with_tile(kPairTile<kBalancedTile>);
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kZen4Bf16) = with_tile(kPairTile<kZen4Tile>);
-extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel);
+extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel, kAmxStaged);
 
 }  // namespace jax_fp8::cpu

@@ -84,6 +84,12 @@ JAX_FP8_INLINE void load_tile(const float* from, int64_t stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
+// With the hint that these lines need not stay in L1.
+template <int kTile>
+JAX_FP8_INLINE void stream_tile(const float* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
+}
+
 template <int kTile>
 JAX_FP8_INLINE void store_tile(float* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(kTile) : "memory");

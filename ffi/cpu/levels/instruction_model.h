@@ -113,6 +113,11 @@ void load_tile(const float* from, int64_t stride) {
 }
 
 template <int kTile>
+void stream_tile(const float* from, int64_t stride) {
+  load_tile<kTile>(from, stride);
+}
+
+template <int kTile>
 void store_tile(float* to, int64_t stride) {
   for (int row = 0; row < 16; ++row) store(to + row * stride, tile(kTile)[row]);
 }

@@ -122,12 +122,13 @@ JAX_FP8_INLINE F32 accumulate(F32 a, F32 b, F32 sum) {
   return sum;
 }
 
-// The lines share one test, so they may run past the end of a row.
-template <int kLines = 1>
+// The lines share one test, so they may run past the end of a row. A locality of 2 means L2.
+template <int kLines = 1, int kLocality = 3>
 JAX_FP8_INLINE void prefetch_lines(Lookahead& ahead) {
   if (ahead.rows <= 0) return;
   JAX_FP8_UNROLL
-  for (int i = 0; i < kLines; ++i) __builtin_prefetch(ahead.row + ahead.position + 64 * i);
+  for (int i = 0; i < kLines; ++i)
+    __builtin_prefetch(ahead.row + ahead.position + 64 * i, 0, kLocality);
   ahead.position += 64 * kLines;
   if (ahead.position >= ahead.row_bytes) {
     ahead.position = 0;
