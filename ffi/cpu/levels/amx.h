@@ -36,7 +36,7 @@ JAX_FP8_INLINE void amx_step(const float* strip, const float* panel, int64_t k, 
     stream_tile<7>(panel + k * kGroup + 16, kGroup);
     dot_tiles<1, 4, 7>();
   }
-  prefetch_lines<4, 2>(ahead);
+  prefetch_lines<kTall ? 4 : 8, 2>(ahead);
   if constexpr (kTall) {
     load_tile<5>(strip + 16 * kStripStride + k, kStripStride);
     dot_tiles<2, 5, 6>();
