@@ -14,11 +14,26 @@ constexpr int64_t kSharedRows = 48;
 // Enough keys to pay for saving and merging a part, and enough parts for a large machine.
 constexpr int64_t kPartKeys = 2 * kBlockKeys, kMaxParts = 32;
 // Packing a block costs about as much as multiplying it by eight rows.
-constexpr int64_t kMaxTileRows = 32 * kMaxStripRows, kMinTileRows = 4 * kMaxStripRows;
+constexpr int64_t kMaxTileRows = 384, kMinTileRows = 48;
 // A causal mask makes tiles unequal, so each thread should have several.
 constexpr int64_t kTilesPerThread = 4;
+// Shorter vectors take too few multiplies to pay for splitting a row into terms.
+constexpr int64_t kLeastTermDepth = 64;
 
 bool packs(const AttentionProblem& p) { return p.rows > kStreamRows; }
+
+// bf16 must hold the vectors, and a zero term times an infinity would be NaN.
+bool meets_terms(const Vectors& v) {
+  const bool scales_after = !v.scale.present() || v.scale.cols.is_constant();
+  return is_fp8(v.dtype) && !format_of(v.dtype).has_infinity && scales_after &&
+         v.depth >= kLeastTermDepth;
+}
+
+Multiplier multiplier(const AttentionProblem& p, const Kernels& kernels) {
+  if (!packs(p)) return Multiplier::kStream;
+  const bool splits = kernels.tuning.splits_f32 && meets_terms(p.key) && meets_terms(p.value);
+  return splits ? Multiplier::kBf16Terms : Multiplier::kF32;
+}
 
 // `keys` counts those of every head.
 int64_t threads_worth_waking(const AttentionProblem& p, const Tuning& tuning, double keys) {
@@ -34,8 +49,12 @@ void run_tiles(const AttentionProblem& p, const Kernels& kernels, const Pool& po
                int64_t tile_rows, std::span<const int64_t> stage_ends, Body body) {
   run_stages(pool, threads, stage_ends, [&](TaskQueue& queue) {
     const FloatMode mode(Subnormals::kFlushed);
-    AttentionTile tile(p, kernels, packs(p), tile_rows);
+    const Multiplier how = multiplier(p, kernels);
+    AttentionTile tile(p, kernels, how, tile_rows);
+    const TileKernel& kernel = tile_kernel(how, kernels);
+    if (kernel.begin) kernel.begin();
     while (const auto task = queue.take()) body(tile, *task);
+    if (kernel.end) kernel.end();
   });
 }
 
@@ -44,8 +63,8 @@ void share_rows(const AttentionProblem& p, const Kernels& kernels, const Pool& p
       std::min(pool.threads, threads_worth_waking(p, kernels.tuning, 1. * p.heads * p.length));
   const int64_t wanted =
       std::max(ceil_div(threads * kTilesPerThread, p.heads), ceil_div(p.rows, kMaxTileRows));
-  const int64_t tile_rows =
-      std::max(round_up(ceil_div(p.rows, wanted), kMaxStripRows), kMinTileRows);
+  const int64_t tile_rows = round_up(std::max(ceil_div(p.rows, wanted), kMinTileRows),
+                                     tile_kernel(multiplier(p, kernels), kernels).rows);
   const int64_t tiles = ceil_div(p.rows, tile_rows), tasks[] = {p.heads * tiles};
   run_tiles(p, kernels, pool, threads, tile_rows, tasks, [&](AttentionTile& tile, int64_t task) {
     // Later rows see more keys, and so go first.
@@ -73,7 +92,7 @@ bool has_masks_of_previous(const AttentionProblem& p, int64_t head) {
 // Looking first lets the tasks and the threads follow the tokens, and not the cache's capacity.
 std::vector<HeadKeys> find_visible_keys(const AttentionProblem& p, const Kernels& kernels) {
   const FloatMode mode(Subnormals::kFlushed);
-  AttentionTile tile(p, kernels, packs(p), p.rows);
+  AttentionTile tile(p, kernels, multiplier(p, kernels), p.rows);
   std::vector<HeadKeys> heads;
   HeadKeys found{};
   for (int64_t head = 0, saved = 0; head < p.heads; ++head) {

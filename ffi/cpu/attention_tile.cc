@@ -23,14 +23,14 @@ bool needs_hidden_keys(const RunningSoftmax& softmax) {
 struct AttentionTile::Scratch {
   float *queries, *totals, *scores, *mixed, *mask, *keys, *values;
 
-  Scratch(const AttentionProblem& p, bool packs, int64_t rows) {
+  Scratch(const AttentionProblem& p, Multiplier multiplier, int64_t rows) {
     const int64_t sizes[] = {rows * padded_stride(p.key.depth),
                              rows * padded_stride(p.value.depth),
                              kMaxStripRows * kStripStride,
                              kMaxStripRows * padded_stride(p.value.depth),
                              AttentionMask::scratch_floats(p),
-                             VectorProduct::scratch_floats(p.key, p.length, packs),
-                             VectorProduct::scratch_floats(p.value, p.length, packs)};
+                             VectorProduct::scratch_floats(p.key, p.length, multiplier),
+                             VectorProduct::scratch_floats(p.value, p.length, multiplier)};
     float* next = thread_scratch(std::accumulate(sizes, std::end(sizes), int64_t{0}));
     const int64_t* size = sizes;
     for (float** area : {&queries, &totals, &scores, &mixed, &mask, &keys, &values}) {
@@ -40,15 +40,16 @@ struct AttentionTile::Scratch {
   }
 };
 
-AttentionTile::AttentionTile(const AttentionProblem& problem, const Kernels& kernels, bool packs,
-                             int64_t max_rows)
-    : AttentionTile(problem, kernels, packs, Scratch(problem, packs, max_rows)) {}
+AttentionTile::AttentionTile(const AttentionProblem& problem, const Kernels& kernels,
+                             Multiplier multiplier, int64_t max_rows)
+    : AttentionTile(problem, kernels, multiplier, Scratch(problem, multiplier, max_rows)) {}
 
-AttentionTile::AttentionTile(const AttentionProblem& p, const Kernels& kernels, bool packs,
-                             const Scratch& scratch)
+AttentionTile::AttentionTile(const AttentionProblem& p, const Kernels& kernels,
+                             Multiplier multiplier, const Scratch& scratch)
     : p_(p),
       kernels_(kernels),
-      strip_rows_(packs ? kernels.fma.rows : kMaxStripRows),
+      strip_rows_(multiplier == Multiplier::kStream ? kMaxStripRows
+                                                    : tile_kernel(multiplier, kernels).rows),
       query_stride_(padded_stride(p.key.depth)),
       value_stride_(padded_stride(p.value.depth)),
       queries_(scratch.queries),
@@ -56,8 +57,8 @@ AttentionTile::AttentionTile(const AttentionProblem& p, const Kernels& kernels, 
       scores_(scratch.scores),
       mixed_(scratch.mixed),
       mask_(p, kernels, scratch.mask),
-      keys_(kernels, p.key, p.length, VectorProduct::Sums::kOverDepth, packs, scratch.keys),
-      values_(kernels, p.value, p.length, VectorProduct::Sums::kOverPositions, packs,
+      keys_(kernels, p.key, p.length, VectorProduct::Sums::kOverDepth, multiplier, scratch.keys),
+      values_(kernels, p.value, p.length, VectorProduct::Sums::kOverPositions, multiplier,
               scratch.values) {}
 
 void AttentionTile::start(int64_t head, Range rows) {

@@ -9,7 +9,7 @@ namespace jax_fp8::cpu {
 class AttentionTile {
  public:
   // Takes this thread's scratch.
-  AttentionTile(const AttentionProblem& problem, const Kernels& kernels, bool packs,
+  AttentionTile(const AttentionProblem& problem, const Kernels& kernels, Multiplier multiplier,
                 int64_t max_rows);
 
   void start(int64_t head, Range rows);
@@ -31,7 +31,7 @@ class AttentionTile {
 
  private:
   struct Scratch;
-  AttentionTile(const AttentionProblem& problem, const Kernels& kernels, bool packs,
+  AttentionTile(const AttentionProblem& problem, const Kernels& kernels, Multiplier multiplier,
                 const Scratch& scratch);
 
   void clear();

@@ -21,20 +21,22 @@ struct Layout {
 
 }  // namespace
 
-int64_t VectorProduct::scratch_floats(const Vectors& vectors, int64_t length, bool packs) {
-  return Layout(vectors, length, packs).end;
+int64_t VectorProduct::scratch_floats(const Vectors& vectors, int64_t length,
+                                      Multiplier multiplier) {
+  return Layout(vectors, length, multiplier != Multiplier::kStream).end;
 }
 
 VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int64_t length,
-                             Sums sums, bool packs, float* scratch)
+                             Sums sums, Multiplier multiplier, float* scratch)
     : kernels_(kernels),
       v_(vectors),
       length_(length),
       sums_(sums),
-      packs_(packs),
+      packs_(multiplier != Multiplier::kStream),
+      paired_(multiplier == Multiplier::kBf16Terms),
       dots_(vectors.along_depth == (sums == Sums::kOverDepth)) {
-  const Layout layout(vectors, length, packs);
-  panel_stride_ = (sums == Sums::kOverDepth ? layout.depth : layout.keys) * kernels.group;
+  const Layout layout(vectors, length, packs_);
+  panel_stride_ = words(sums == Sums::kOverDepth ? layout.depth : layout.keys) * kernels.group;
   scales_ = scratch;
   spare_ = scratch + layout.spare;
   staged_ = scratch + layout.staged;
@@ -106,12 +108,18 @@ void VectorProduct::stream(const Rows& rows, const Window& vectors, const Rows& 
 void VectorProduct::pack() {
   const Window from = read(block_);
   const int64_t group = kernels_.group, stride = padded_stride(from.cols);
-  if (!dots_) kernels_.widen(from, {panels_, group, panel_stride_});
+  if (!dots_) {
+    const Words panels{panels_, group, panel_stride_};
+    paired_ ? kernels_.bf16->pair_rows(from, round_up(from.rows, 32), panels)
+            : kernels_.widen(from, panels);
+  }
   for (int64_t done = 0; dots_ && done < from.rows; done += kPadding) {
     const int64_t count = std::min(kPadding, from.rows - done);
     const void* first = advance(from.data, from.dtype, done * from.stride);
-    kernels_.widen({from.dtype, first, count, from.cols, from.stride}, {spare_, stride, group});
-    kernels_.transpose({DType::kF32, spare_, count, from.cols, stride},
+    const Window part{from.dtype, first, count, from.cols, from.stride};
+    const Words spare{spare_, stride, group};
+    paired_ ? kernels_.bf16->widen(part, {}, spare) : kernels_.widen(part, spare);
+    kernels_.transpose({DType::kF32, spare_, count, words(from.cols), stride},
                        {panels_ + done / group * panel_stride_, group, panel_stride_});
   }
   const int64_t end = block_.start + block_.count;
@@ -122,34 +130,49 @@ void VectorProduct::pack() {
                  next.stride * size_of(next.dtype)};
 }
 
+// Adds the product over `depth`, or starts it there if that is the first part.
+void VectorProduct::multiply_panels(const Rows& rows, Range depth, const float* panels,
+                                    int64_t cols, const Rows& out) {
+  Window part{DType::kF32, rows.data + depth.start, rows.count, depth.count, rows.stride};
+  const Words strip{strip_, kStripStride, kernels_.group};
+  TileArgs args{.strip = strip_,
+                .panels = panels + words(depth.start) * kernels_.group,
+                .rows = rows.count,
+                .cols = cols,
+                .depth = words(depth.count),
+                .panel_stride = panel_stride_,
+                .row_scales = {},
+                .col_scales = {},
+                .out = out.data,
+                .out_stride = out.stride,
+                .accumulate = depth.start > 0,
+                .lookaheads = &next_block_,
+                .lookahead_count = 1};
+  if (!paired_) {
+    // Scores already lie as a strip does.
+    if (rows.stride == kStripStride) {
+      args.strip = rows.data + depth.start;
+    } else {
+      kernels_.widen(part, strip);
+    }
+    return kernels_.fma.run(args);
+  }
+  part.cols = round_up(depth.count, 32);
+  for (int term = 0; term < 3; ++term, args.accumulate = true) {
+    kernels_.bf16->pair_terms(part, term, false, strip);
+    kernels_.bf16->tile.run(args);
+  }
+}
+
 void VectorProduct::multiply(const Rows& rows, Range keys, const Rows& out) {
   if (!packs_) return stream(rows, read(keys), out);
   if (!std::exchange(is_packed_, true)) pack();
   const int64_t group = kernels_.group, skipped = keys.start - block_.start;
-  const auto multiply_strip = [&](const float* strip, const float* panels, int64_t cols,
-                                  int64_t depth, bool accumulate) {
-    kernels_.fma.run({strip,
-                      panels,
-                      rows.count,
-                      cols,
-                      depth,
-                      panel_stride_,
-                      {},
-                      {},
-                      out.data,
-                      out.stride,
-                      accumulate,
-                      &next_block_,
-                      1});
-  };
   if (sums_ == Sums::kOverPositions)
-    return multiply_strip(rows.data, panels_ + skipped * group, v_.depth, keys.count, false);
-  for (int64_t done = 0; done < v_.depth; done += kMaxDepth) {
-    const int64_t depth = std::min(kMaxDepth, v_.depth - done);
-    kernels_.widen({DType::kF32, rows.data + done, rows.count, depth, rows.stride},
-                   {strip_, kStripStride, group});
-    multiply_strip(strip_, panels_ + skipped / group * panel_stride_ + done * group, keys.count,
-                   depth, done > 0);
+    return multiply_panels(rows, {0, keys.count}, panels_ + words(skipped) * group, v_.depth, out);
+  for (int64_t i = 0; i * kMaxDepth < v_.depth; ++i) {
+    multiply_panels(rows, piece({0, v_.depth}, kMaxDepth, i),
+                    panels_ + skipped / group * panel_stride_, keys.count, out);
   }
 }
 

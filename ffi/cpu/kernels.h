@@ -145,7 +145,7 @@ struct ScaleArgs {
 };
 
 // The most rows of scores that any level multiplies at once.
-inline constexpr int64_t kMaxStripRows = 12;
+inline constexpr int64_t kMaxStripRows = 32;
 
 // A product of a few f32 rows with attention's keys or values, which are read straight from memory.
 struct FewArgs {

@@ -259,6 +259,8 @@ class Checker {
       check(codes);
     }
     for (int64_t rows = 1; rows <= 4; ++rows) check(attention(rows, 7, 101, kE4M3FN));
+    // Deep enough for AMX.
+    check(attention(17, 45, 70, kE4M3FN));
     for (const DType wide : {kBF16, kF16, kF32}) check(attention(2, 7, 70, wide));
     for (const int64_t rows : {2, 9}) {
       Trial masked = attention(rows, 300, 5, kE4M3FN);

@@ -30,7 +30,7 @@ std::vector<Request> shared_work() {
   // Threads share the keys of the first two, and the rows of the last. One row sees no key.
   Attend decoding = random_attention({2, 1, 3, 2100, 8}),
          drafting = random_attention({1, 7, 2, 1100, 8});
-  Attend prefill = random_attention({1, 70, 2, 300, 8});
+  Attend prefill = random_attention({1, 70, 2, 300, 64});
   add_window(decoding, 40, 2000);
   add_window(drafting, 0, 1090);
   add_window(prefill, -60, -1);

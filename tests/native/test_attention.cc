@@ -58,6 +58,56 @@ LEVEL_TEST(windows_across_blocks_and_parts) {
   }
 }
 
+// Whether the level's bf16 tile took part in a check.
+bool runs_on_terms(const Attend& attend, const Level& level) {
+  static void (*run)(const cpu::TileArgs&);
+  static bool ran;
+  cpu::Bf16Kernels watched = *level.kernels.bf16;
+  run = watched.tile.run;
+  ran = false;
+  watched.tile.run = [](const cpu::TileArgs& args) {
+    ran = true;
+    run(args);
+  };
+  Level copy = level;
+  copy.kernels.bf16 = &watched;
+  check(attend, copy);
+  return ran;
+}
+
+LEVEL_TEST(deep_fp8_vectors_meet_bf16_terms) {
+  if (!level.kernels.tuning.splits_f32) return;
+  for (const bool along_depth : {true, false}) {
+    for (const auto& [rows, length] : {std::pair{9, 1}, {16, 33}, {17, 95}, {33, 290}, {70, 40}}) {
+      Attend attend = random_attention({1, rows, 1, length, 64 + rows % 16, 97 - rows % 32},
+                                       any_of({kE4M3FN, kE4M3FNUZ, kE5M2FNUZ}), along_depth);
+      CHECK(runs_on_terms(attend, level));
+      add_window(attend, length / 4 + 1, length);
+      CHECK(runs_on_terms(attend, level));
+    }
+  }
+  CHECK(runs_on_terms(random_attention({1, 9, 1, 3, cpu::kMaxDepth + 6, 64}), level));
+
+  Attend scaled = random_attention({2, 10, 1, 40, 72});
+  scaled.key.add_scale(kF32, {1, 1, 0});
+  scaled.value.add_scale(kF32, {1, 1, 0});
+  CHECK(runs_on_terms(scaled, level));
+  scaled.value.add_scale(kF32, {1, 1, 32});
+  CHECK(!runs_on_terms(scaled, level));
+  CHECK(!runs_on_terms(random_attention({2, 10, 1, 40, 72}, kE5M2), level));
+}
+
+LEVEL_TEST(a_hidden_nan_stays_out_of_a_strip_that_multiplies_it) {
+  Attend attend = random_attention({1, 17, 1, 95, 64});
+  add_window(attend, 1, 95);
+  const Array clean = solved(attend.request(), level).results[0];
+  attend.key.data.set(0, NAN);
+  attend.value.data.set(0, NAN);
+  const Array result = solved(attend.request(), level).results[0];
+  // Such a row is summed again, in another order.
+  for (int64_t i = 0; i < clean.size(); ++i) CHECK(std::abs(result.get(i) - clean.get(i)) < 1e-5);
+}
+
 // Makes the pages that lie wholly within these positions fault.
 void forbid(const Array& array, int64_t first, int64_t end) {
   const uintptr_t page = sysconf(_SC_PAGESIZE), base = uintptr_t(array.memory.get());

@@ -120,25 +120,26 @@ void pair_rows(const Window& window, int64_t rows, const Words& words) {
   });
 }
 
-void pair_terms(const Window& from, int term, bool across_rows, const Words& to) {
-  const int64_t rows = across_rows ? from.rows / 2 : from.rows;
-  const int64_t words = across_rows ? from.cols : from.cols / 2;
+template <int kTerm, bool kAcrossRows>
+void pair_term(const Window from, const Words to) {
+  const int64_t rows = kAcrossRows ? from.rows / 2 : from.rows;
+  const int64_t words = kAcrossRows ? from.cols : from.cols / 2;
   for (int64_t row = 0; row < rows; ++row) {
-    const float* in = static_cast<const float*>(from.data) + row * from.stride * (1 + across_rows);
-    for (int64_t i = 0; i < words; i += kLanes) {
-      F32 first, second;
-      if (across_rows) {
-        first = load(in + i);
-        second = load(in + from.stride + i);
-      } else {
-        const F32 a = load(in + 2 * i), b = load(in + 2 * i + kLanes);
-        first = every_other<0>(a, b);
-        second = every_other<1>(a, b);
-      }
-      store(to.data + row * to.row_stride + i / kGroup * to.group_stride + i % kGroup,
-            bf16_term(first, term) >> 16 | bf16_term(second, term));
+    const float* in = static_cast<const float*>(from.data) + row * from.stride * (1 + kAcrossRows);
+    const auto term = [&](int64_t at) { return bf16_term(load(in + at), kTerm); };
+    for (size_t i = 0; i < size_t(words); i += kLanes) {
+      const U32 pairs = kAcrossRows
+                            ? term(i) >> 16 | term(from.stride + i)
+                            : (U32)every_other<1>((U16)term(2 * i), (U16)term(2 * i + kLanes));
+      store(to.data + row * to.row_stride + i / kGroup * to.group_stride + i % kGroup, pairs);
     }
   }
+}
+
+void pair_terms(const Window& from, int term, bool across_rows, const Words& to) {
+  with_count<3>(term + 1, [&]<int kCount>() {
+    across_rows ? pair_term<kCount - 1, true>(from, to) : pair_term<kCount - 1, false>(from, to);
+  });
 }
 
 constexpr Bf16Kernels with_tile(TileKernel tile, TiledStream staged = {}) {
