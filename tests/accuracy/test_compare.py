@@ -35,7 +35,7 @@ def test_errors_are_those_at_the_outputs(recipe):
     params8 = fp8.quantize_params(model, PARAMS, X, recipe=recipe)
     with launches() as seen:
         result = fp8.compare(model, PARAMS, params8, X)
-    assert any("stream" in name or "blocked" in name for name in seen)
+    assert any(name.startswith(("stream", "staged", "blocked")) for name in seen)
     assert result.error == pytest.approx(error_with(params8), rel=1e-3)
     assert [weight.path for weight in result.weights] == ["loud", "stack", "quiet"]
     for weight in result.weights:
