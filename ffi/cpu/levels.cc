@@ -85,11 +85,16 @@ bool has_amx() {
 }
 #endif
 
-Kernels tuned(Kernels kernels, const Tuning& tuning, const Bf16Kernels* bf16 = nullptr) {
+// With the record's own caches, as a software model has them on any machine.
+Kernels typical(Kernels kernels, const Tuning& tuning, const Bf16Kernels* bf16 = nullptr) {
   kernels.bf16 = bf16;
   kernels.tuning = tuning;
-  kernels.tuning.caches = detect_caches(tuning.caches);
   return kernels;
+}
+
+Kernels tuned(const Kernels& kernels, Tuning tuning, const Bf16Kernels* bf16 = nullptr) {
+  tuning.caches = detect_caches(tuning.caches);
+  return typical(kernels, tuning, bf16);
 }
 
 // Whether a level may be used. Each is checked once, and a failure is reported then.
@@ -146,9 +151,9 @@ std::span<const Level> levels() {
       {"amx", {}, never},
 #endif
 #ifdef JAX_FP8_MODELS
-      {"avx512f-model", tuned(kAvx512fModelKernels, kAvx512fTuning), always},
-      {"avx512-model", tuned(kZen4ModelKernels, kAvx512Tuning, &kZen4Bf16ModelKernels), always},
-      {"amx-model", tuned(kIceLakeModelKernels, kAmxTuning, &kAmxModelKernels), always},
+      {"avx512f-model", typical(kAvx512fModelKernels, kAvx512fTuning), always},
+      {"avx512-model", typical(kZen4ModelKernels, kAvx512Tuning, &kZen4Bf16ModelKernels), always},
+      {"amx-model", typical(kIceLakeModelKernels, kAmxTuning, &kAmxModelKernels), always},
 #endif
   };
   return table;
