@@ -110,7 +110,7 @@ void VectorProduct::pack() {
   const int64_t group = kernels_.group, stride = padded_stride(from.cols);
   if (!dots_) {
     const Words panels{panels_, group, panel_stride_};
-    paired_ ? kernels_.bf16->pair_rows(from, round_up(from.rows, 32), panels)
+    paired_ ? kernels_.bf16->pair_rows(from, 2 * words(from.rows), panels)
             : kernels_.widen(from, panels);
   }
   for (int64_t done = 0; dots_ && done < from.rows; done += kPadding) {
@@ -157,7 +157,7 @@ void VectorProduct::multiply_panels(const Rows& rows, Range depth, const float* 
     }
     return kernels_.fma.run(args);
   }
-  part.cols = round_up(depth.count, 32);
+  part.cols = 2 * args.depth;
   for (int term = 0; term < 3; ++term, args.accumulate = true) {
     kernels_.bf16->pair_terms(part, term, false, strip);
     kernels_.bf16->tile.run(args);

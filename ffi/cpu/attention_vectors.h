@@ -53,7 +53,7 @@ class VectorProduct {
   void pack();
   void multiply_panels(const Rows& rows, Range depth, const float* panels, int64_t cols,
                        const Rows& out);
-  int64_t words(int64_t count) const { return paired_ ? round_up(count, 32) / 2 : count; }
+  int64_t words(int64_t count) const { return depth_in_words(paired_, count); }
 
   const Kernels& kernels_;
   const Vectors& v_;

@@ -85,12 +85,12 @@ class BlockedProduct {
     const Range k = slice_at(slice);
     TileArgs args{};
     args.cols = t_.cols.count;
-    args.depth = depth_in_words(plan_, k.count);
+    args.depth = depth_in_words(plan_.paired, k.count);
     args.panel_stride = panels_.panel_stride;
     args.out_stride = t_.sums_stride;
     if (plan_.scaled_run) {
       packer_.pack_scales(t_.strip, t_.rows, k, at(layout_.row_scales), layout_.row_scale_stride);
-      const int64_t run = depth_in_words(plan_, plan_.scaled_run);
+      const int64_t run = depth_in_words(plan_.paired, plan_.scaled_run);
       args.row_scales = {nullptr, layout_.row_scale_stride, run};
       args.col_scales = {panels + panels_.scales, panels_.scale_stride, run};
     }
@@ -146,7 +146,8 @@ class BlockedProduct {
 
 PanelLayout::PanelLayout(const GemmPlan& plan, int64_t k, int64_t group) {
   // A row more than a transpose writes, so that the panels fall in different cache sets.
-  const int64_t depth = round_up(depth_in_words(plan, std::min(plan.k_step, k)), kPadding) + 1;
+  const int64_t depth =
+      round_up(depth_in_words(plan.paired, std::min(plan.k_step, k)), kPadding) + 1;
   panel_stride = round_up(depth * group, 16);
   term_stride = ceil_div(plan.tile_cols, group) * panel_stride;
   scales = plan.panel_terms * term_stride;

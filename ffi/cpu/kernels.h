@@ -89,6 +89,11 @@ JAX_FP8_INLINE constexpr int64_t padded_stride(int64_t count) {
   return round_up(count, 2 * kPadding) + 16;
 }
 
+// Pairs of bf16 are padded with zeros to whole AMX tiles.
+JAX_FP8_INLINE constexpr int64_t depth_in_words(bool paired, int64_t k) {
+  return paired ? round_up(k, 32) / 2 : k;
+}
+
 // out (+)= strip x panels. A word is one f32, or two bf16 that are neighbours along K.
 struct TileArgs {
   const float* strip;   // [rows][kStripStride]

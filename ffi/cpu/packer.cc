@@ -78,13 +78,13 @@ void Packer::pack(const OperandReader& from, Range rows, Range k, int term, bool
     Range part_rows = rows, part_k = k;
     Range& part = source_along_k ? part_rows : part_k;
     part = {part.start + done, std::min(kRowsInL1, source_rows - done)};
-    const int64_t first = source_along_k ? done : depth_in_words(plan_, done);
+    const int64_t first = source_along_k ? done : depth_in_words(plan_.paired, done);
     if (source_along_k == along_k) {
       read_words(from, part_rows, part_k, term,
                  {to.data + first * to.row_stride, to.row_stride, to.group_stride});
       continue;
     }
-    const int64_t depth = depth_in_words(plan_, part_k.count);
+    const int64_t depth = depth_in_words(plan_.paired, part_k.count);
     const Window words{DType::kF32, words_, source_along_k ? part.count : depth,
                        source_along_k ? depth : rows.count, stride_};
     read_words(from, part_rows, part_k, term, {words_, stride_, kernels_.group});

@@ -9,11 +9,6 @@ namespace jax_fp8::cpu {
 // Rows packed at once when they must be transposed: a multiple of every kernel's rows and lanes.
 inline constexpr int64_t kTransposedRows = 96;
 
-// bf16 slices are padded with zeros to whole AMX tiles.
-constexpr int64_t depth_in_words(const GemmPlan& plan, int64_t k) {
-  return plan.paired ? round_up(k, 32) / 2 : k;
-}
-
 class Packer {
  public:
   static int64_t scratch_floats(const GemmPlan& plan);
