@@ -29,12 +29,13 @@ $(1)/bin/python -m pip install --quiet --editable ".[$(2)]" $(4) \
   -Cbuild-dir=build/editable -Ccmake.define.JAX_FP8_MODELS=$(3)
 endef
 
-setup: $(VENV)/.development
+# `make test PYTHON=python3` uses that environment as it is, which needs no network.
+setup: $(if $(filter command,$(origin PYTHON)),,$(VENV)/.development)
 
-$(PYTHON) $(DEMO_VENV)/bin/python: %/bin/python:
+$(VENV)/bin/python $(DEMO_VENV)/bin/python: %/bin/python:
 	$(BASE_PYTHON) -m venv $*
 
-$(VENV)/.development: $(BUILD_INPUTS) | $(PYTHON)
+$(VENV)/.development: $(BUILD_INPUTS) | $(VENV)/bin/python
 	$(call install,$(VENV),$(EXTRAS),$(MODELS),$(PINS))
 	@touch $@
 

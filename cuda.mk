@@ -29,10 +29,12 @@ setup-gpu: setup
 	@$(PYTHON) -m pip show -q jax-cuda13-plugin jax-cuda12-plugin 2>/dev/null || \
 	  $(PYTHON) -m pip install "jax[cuda13]==$(call version_of,jax)"
 
+# Most of the time goes to compiling, so many processes share the GPU.
 test-gpu: setup-gpu
-	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu $(PYTHON) -m pytest -m "" \
-	  tests/cuda tests/test_default_lowerings.py tests/test_gemm_*.py tests/test_reduce.py \
-	  tests/test_quantize.py
+	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	  $(PYTEST) --maxprocesses=16 --dist=worksteal -m "" \
+	  $(addprefix tests/cuda/test_cuda_,gemm.py epilogue.py quantize.py reduce.py) \
+	  tests/test_default_lowerings.py tests/test_gemm_*.py tests/test_reduce.py tests/test_quantize.py
 
 # Training runs as a user's would: on the kernels that `tune` chose, if it has run.
 bench-gpu: setup-gpu

@@ -1,4 +1,7 @@
-"""The lowerings for accelerators, run on the CPU and held to the reference."""
+"""The lowerings for accelerators, held to the reference.
+
+They run on the CPU. Under `make test-gpu`, the GPU runs those of its own generation.
+"""
 
 import functools
 
@@ -44,6 +47,12 @@ SPELLINGS = ("_scaled_after", "_partial_sums", "_dequantized", "_scaled_dot")
 ROWS, TILES, BLOCKS, MX = (1, None), (1, 128), (128, 128), (1, 32)
 
 
+def is_at_hand(device):
+    """One GPU cannot run another's spelling, and may abort on it."""
+    capability = getattr(jax.devices()[0], "compute_capability", "")
+    return capability.replace(".", "") == str(DEVICES[device].capability)
+
+
 @pytest.fixture
 def run_as(monkeypatch):
     """Gives a function's result under a device's lowering, and the spellings of its products."""
@@ -54,7 +63,8 @@ def run_as(monkeypatch):
         return spelling(*args)
 
     def without_fp8_algorithm(self, *args, **kwargs):
-        if self.precision == lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32:
+        on_cpu = jax.config.jax_default_device.platform == "cpu"
+        if on_cpu and self.precision == lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32:
             self = self.replace(precision=lax.Precision.HIGHEST)  # XLA's CPU backend refuses it.
         return plain(self, *args, **kwargs)
 
@@ -68,12 +78,12 @@ def run_as(monkeypatch):
         monkeypatch.setattr(Device, "of", lambda *_: DEVICES[device])
         used.clear()
         jax.clear_caches()
-        with launches() as seen:
-            result = jax.block_until_ready(jax.jit(function)(*args))
+        place = jax.devices(None if is_at_hand(device) else "cpu")[0]
+        with jax.default_device(place), launches() as seen:
+            result = jax.device_get(jax.jit(function)(*jax.device_put(args, place)))
         assert not seen
         return result, " ".join(used) or "reference"
 
-    # Under `make test-gpu` too: one GPU cannot run another's spelling, and may abort on it.
     with jax.default_device(jax.devices("cpu")[0]):
         yield run
     jax.clear_caches()
