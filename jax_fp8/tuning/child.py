@@ -1,9 +1,6 @@
-"""All of `tune` that touches the GPU. Each task has a process to itself, which it may wreck.
+"""All of `tune` that touches the GPU. Tasks arrive pickled on stdin."""
 
-The task arrives pickled on stdin, and its answer is the last line of stdout, in JSON.
-"""
-
-import json
+import os
 import pickle
 import statistics
 import sys
@@ -20,9 +17,9 @@ from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
 from jax_fp8.formats import F32
 from jax_fp8.primitives.device import Device
+from jax_fp8.tuning.process import report
 from jax_fp8.tuning.trials import Case, Trial
 
-STAGE = "jax_fp8 tune is "
 REPEATS = 48
 # One timed call runs this many cases, each on its own arrays, so that no weight stays in L2.
 COPIES = 8
@@ -50,7 +47,8 @@ def survey(trials: Sequence[Trial]) -> dict[str, Any]:
 def run_trial(trial: Trial) -> dict[str, Any]:
     """The fields of its Finding."""
     device, cases = gpu(), trial.cases()
-    print(f"{STAGE}checking", file=sys.stderr, flush=True)
+    report(stage="checking")
+    os.environ["JAX_FP8_CUDA"] = trial.choice
     kernel = cases[0].op.kernel("cuda", cases[0].args)
     args = jax.device_put(trial.fill(cases[0], "normal"))
     stock = _over_copies(*trial.in_bf16(cases[0], args))
@@ -58,7 +56,7 @@ def run_trial(trial: Trial) -> dict[str, Any]:
         if fault := _check(trial, case, stock):
             return {"kernel": kernel, "fault": fault}
 
-    print(f"{STAGE}timing", file=sys.stderr, flush=True)
+    report(stage="timing")
     op = cases[0].op
     rivals = {
         "seconds": _over_copies(lambda args: op.call(args).run(), args),
@@ -117,13 +115,14 @@ def _check(trial: Trial, case: Case, load: Callable[[], object]) -> str:
 
 
 def main() -> None:
-    task = pickle.load(sys.stdin.buffer)
-    try:
-        answer = run_trial(task) if isinstance(task, Trial) else survey(task)
-    except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        answer = {"fault": f"failed: {cause[:300]}"}
-    print(f"\n{json.dumps(answer)}")
+    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+        task = pickle.load(sys.stdin.buffer)
+        try:
+            answer = run_trial(task) if isinstance(task, Trial) else survey(task)
+        except Exception as error:
+            cause = " ".join(str(error).split()) or type(error).__name__
+            answer = {"fault": f"failed: {cause[:300]}"}
+        report(answer=answer)
 
 
 if __name__ == "__main__":

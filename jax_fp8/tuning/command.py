@@ -1,53 +1,22 @@
 """Runs each trial in a child process, then prints and saves the verdict."""
 
-import json
-import os
-import pickle
-import signal
-import subprocess
+import contextlib
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import jax
 
 from jax_fp8 import cuda, verdict
-from jax_fp8.tuning.child import STAGE
+from jax_fp8.tuning.process import Child
 from jax_fp8.tuning.trials import TRIALS, Trial
 from jax_fp8.verdict import Finding, Machine, Verdict
 
 CHILD = (sys.executable, "-m", "jax_fp8.tuning.child")
 # Most of a trial's time goes to XLA's autotuning.
 TIME_LIMIT = 180.0
-
-
-def _ask(child: Sequence[str], task: object, choice: str, time_limit: float) -> dict[str, Any]:
-    """The child's answer, or a `fault` that says what became of it."""
-    settings = {"JAX_FP8_CUDA": choice, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    environment = {**os.environ, **settings, "JAX_PLATFORMS": ""}  # A child uses the CPU too.
-    try:
-        done = subprocess.run(
-            child,
-            input=pickle.dumps(task),
-            env=environment,
-            timeout=time_limit,
-            capture_output=True,
-        )
-    except subprocess.TimeoutExpired as late:
-        return {"fault": f"hung: no answer in {time_limit:g} s, while {_last_stage(late.stderr)}"}
-    if done.returncode < 0:
-        cause = signal.strsignal(-done.returncode)
-        return {"fault": f"crashed: {cause}, while {_last_stage(done.stderr)}"}
-    if done.returncode > 0 or not done.stdout.strip():
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return {"fault": f"crashed: exit status {done.returncode}, after {last_words!r}"}
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def _last_stage(log: bytes | None) -> str:
-    _, found, rest = (log or b"").decode(errors="replace").rpartition(STAGE)
-    return rest.partition("\n")[0] if found else "starting"
 
 
 def _outcome(finding: Finding) -> str:
@@ -77,14 +46,22 @@ def table(found: Verdict) -> str:
 
 
 def tune(
-    trials: Sequence[Trial] = TRIALS, child: Sequence[str] = CHILD, time_limit: float = TIME_LIMIT
+    trials: Sequence[Trial] = TRIALS,
+    command: Sequence[str] = CHILD,
+    time_limit: float = TIME_LIMIT,
+    device: int = 0,
 ) -> int:
     """The exit status: 1 if a kernel has a fault. Exits with the cause if nothing can be tried."""
     folder = cuda.verdict_folder()
     if folder is None:
         sys.exit("tune: JAX_FP8_CUDA_CACHE is empty, so a verdict could not be saved")
+    with contextlib.closing(Child(command, device)) as child:
+        return _tune(child, trials, time_limit, folder)
+
+
+def _tune(child: Child, trials: Sequence[Trial], time_limit: float, folder: Path) -> int:
     # No kernel runs in the survey, so a short limit for the trials does not apply to it.
-    survey = _ask(child, tuple(trials), "off", max(time_limit, TIME_LIMIT))
+    survey = child.ask(tuple(trials), max(time_limit, TIME_LIMIT))
     if "fault" in survey:
         sys.exit(f"tune {survey['fault']}")
     machine = Machine(**survey["machine"])
@@ -100,8 +77,9 @@ def tune(
     findings = []
     for number, (trial, shape_class) in enumerate(possible, 1):
         print(f"[{number}/{len(possible)}] {shape_class}: ", end="", file=sys.stderr, flush=True)
-        findings.append(Finding(shape_class, **_ask(child, trial, trial.choice, time_limit)))
-        print(_outcome(findings[-1]), file=sys.stderr)
+        start = time.monotonic()
+        findings.append(Finding(shape_class, **child.ask(trial, time_limit)))
+        print(f"{_outcome(findings[-1])} ({time.monotonic() - start:.0f} s)", file=sys.stderr)
     found = Verdict(machine, tuple(findings))
     print(f"\n{table(found)}\n")
     path = verdict.save(folder, found)
