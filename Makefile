@@ -53,7 +53,7 @@ test: setup
 	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow"
 
 # What `test` leaves out.
-test-all: test-slow test-examples test-native test-gpu-compile
+test-all: test-slow test-examples test-native test-gpu-compile test-gpu-headers
 
 test-slow: setup
 	$(PYTEST) -m slow

@@ -1,4 +1,4 @@
-.PHONY: test-gpu-compile bench-gpu-compile setup-gpu test-gpu bench-gpu
+.PHONY: test-gpu-compile test-gpu-headers bench-gpu-compile setup-gpu test-gpu bench-gpu
 
 # XLA's GPU compiler needs no GPU. It goes in a folder of its own, which no other test sees. Its
 # release can trail jax's, so the folder also gets the jax that matches it.
@@ -18,7 +18,18 @@ WITH_COMPILER = PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin
   JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off
 
 test-gpu-compile: $(GPU_COMPILER)/.installed
-	$(WITH_COMPILER) $(PYTEST) tests/gpu_compile/products.py tests/gpu_compile/models.py
+	$(WITH_COMPILER) $(PYTEST) $(addprefix tests/gpu_compile/,products.py experts.py models.py)
+
+# NVIDIA's headers and cuBLASLt, which XLA's compiler must not find.
+TOOLKIT = $(abspath $(VENV))/cuda-toolkit
+
+$(TOOLKIT)/.installed: | setup
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(TOOLKIT) \
+	  $(foreach name,cublas cuda-runtime cuda-nvrtc cuda-crt cuda-cccl,"nvidia-$(name)>=13,<14")
+	@touch $@
+
+test-gpu-headers: $(TOOLKIT)/.installed
+	JAX_FP8_TEST_TOOLKIT=$(TOOLKIT)/nvidia/cu13 $(PYTEST) tests/gpu_compile/vendor.py
 
 bench-gpu-compile: $(GPU_COMPILER)/.installed
 	$(WITH_COMPILER) $(PYTHON) -m benchmarks.training_memory --gpu H100
@@ -33,10 +44,11 @@ setup-gpu: setup
 test-gpu: setup-gpu
 	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
 	  $(PYTEST) --maxprocesses=16 --dist=worksteal -m "" \
-	  $(addprefix tests/cuda/test_cuda_,gemm.py epilogue.py quantize.py reduce.py) \
-	  tests/test_default_lowerings.py tests/test_gemm_*.py tests/test_reduce.py tests/test_quantize.py
+	  $(addprefix tests/cuda/test_cuda_,gemm.py cublaslt.py epilogue.py quantize.py reduce.py) \
+	  tests/test_default_*.py tests/test_gemm_*.py tests/test_reduce.py tests/test_quantize.py
 
 # Training runs as a user's would: on the kernels that `tune` chose, if it has run.
 bench-gpu: setup-gpu
 	JAX_PLATFORMS=cuda,cpu $(PYTHON) -m benchmarks.gpu
+	JAX_PLATFORMS=cuda,cpu $(PYTHON) -m benchmarks.gpu_layers
 	JAX_PLATFORMS=cuda,cpu $(PYTHON) -m benchmarks.training

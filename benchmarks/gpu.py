@@ -1,9 +1,9 @@
-"""The CUDA kernels against XLA and PyTorch on the first GPU. `make bench-gpu` runs this."""
+"""Products, reductions and quantization on the first GPU. `make bench-gpu` runs this."""
 
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,19 +13,22 @@ import numpy as np
 from jax import Array, lax
 
 import jax_fp8 as fp8
-from benchmarks.timing import interleaved
+from benchmarks.gpu_timing import (
+    Copies,
+    Timed,
+    normal,
+    over,
+    own_kernels,
+    print_table,
+    speeds,
+    start,
+)
 from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
 
-# One timed call runs this many cases, each on its own arrays. That takes the weights far past L2,
-# and spreads the cost of a dispatch.
 COPIES = 16
-ROUNDS = 20
 ROWS, TILES, BLOCKS = (1, None), (1, 128), (128, 128)
 CONTRACT_LAST = (((1,), (1,)), ((), ()))
-
-Timed = Callable[[], object]
-Copies = Sequence[tuple[Any, ...]]
 
 
 class Product(NamedTuple):
@@ -40,15 +43,12 @@ class Product(NamedTuple):
 PRODUCTS = [
     Product("row and column scales", (4096, 7168, 4096), ROWS, ROWS, 1.6),
     Product("(1, 128) and (128, 128) scales", (4096, 7168, 4096), TILES, BLOCKS, 1.4),
+    Product("(1, 128) scales on both sides", (4096, 7168, 4096), TILES, TILES, 1.4),
     Product("bf16 by row-scaled FP8", (1, 14336, 4096), None, ROWS, 1.5),
     Product("bf16 by row-scaled FP8", (16, 14336, 4096), None, ROWS, 1.5),
     Product("bf16 by (128, 128) scales", (16, 14336, 4096), None, BLOCKS, 1.5),
     Product("row scales, bias and GELU", (4096, 7168, 4096), ROWS, ROWS, None, gelu=True),
 ]
-
-
-def normal(seed: int, *shape: int) -> Array:
-    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
 
 
 def widened(x: Any, dtype: Any) -> Array:
@@ -60,25 +60,14 @@ def widened(x: Any, dtype: Any) -> Array:
     return (blocks.astype(dtype) * x.scale.astype(dtype)[:, None, :, None]).reshape(x.shape)
 
 
-def over(copies: Copies, function: Callable[..., Any]) -> Timed:
-    lowered = jax.jit(lambda copies: [function(*each) for each in copies]).lower(copies)
-    run = lowered.compile()
-    return lambda: jax.block_until_ready(run(copies))
-
-
-def by_default(copies: Copies, function: Callable[..., Any]) -> Timed:
-    """On our default lowering, which is what runs until `tune` has chosen a kernel."""
-    with mock.patch.dict(os.environ, JAX_FP8_CUDA="off"):
-        return over(copies, function)
-
-
-def first_call(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, str, float]:
-    """The result, the kernels that gave it, and the seconds it took with nothing cached."""
+def first_call(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, str]:
+    """Our kernels that serve it, and the seconds that it takes with none of them compiled."""
     jax.block_until_ready(jax.live_arrays())
-    cuda.configure()
-    start = time.perf_counter()
-    result = jax.block_until_ready(jax.jit(function)(*args))
-    return result, ", ".join(backend.launches()) or "XLA", time.perf_counter() - start
+    with mock.patch.dict(os.environ, JAX_FP8_CUDA=own_kernels(), JAX_FP8_CUDA_CACHE=""):
+        cuda.configure()
+        begin = time.perf_counter()
+        jax.block_until_ready(jax.jit(lambda *args: function(*args))(*args))
+    return ", ".join(backend.launches()) or "XLA", f"{time.perf_counter() - begin:.2f}"
 
 
 def torch_product(product: Product, copies: Copies) -> Timed | None:
@@ -120,9 +109,6 @@ def product_row(product: Product) -> list[str]:
         y = lax.dot_general(x, w, CONTRACT_LAST)
         return jax.nn.gelu(y + bias) if product.gelu else y
 
-    def xla_fp8(x: Any, w: Any, bias: Array) -> Array:
-        return layer(widened(x, jnp.bfloat16), widened(w, jnp.bfloat16), bias)
-
     wide = [(normal(i, m, k), normal(~i, n, k) * k**-0.5, normal(i, n)) for i in range(COPIES)]
     narrow = [
         (
@@ -133,32 +119,25 @@ def product_row(product: Product) -> list[str]:
         for x, w, bias in wide
     ]
     ours = fp8.rewrite(layer, strict=True)
-    result, kernel, seconds_to_compile = first_call(ours, narrow[0])
+    kernel, seconds_to_compile = first_call(ours, narrow[0])
+    cases = {"xla": over(narrow, ours), "ours": over(narrow, ours, own_kernels())}
+    if product.x_block == TILES and backend.device()[1] == 90 and cuda.has_cublaslt():
+        cases["cublaslt"] = over(narrow, ours, "cublaslt")
     with jax.default_matmul_precision("highest"):
         expected = layer(*(widened(each, jnp.float32) for each in narrow[0]))
-    # bf16's rounding is 2^-8 of an element. The rest is room for fast accumulation.
-    error = float(jnp.abs(result - expected).max() / jnp.abs(expected).max())
-    if not error <= 2**-6:
-        raise SystemExit(f"{product.label}: the result is off by {error:.2g} of its largest")
+    for name, case in cases.items():
+        # bf16's rounding is 2^-8 of an element. The rest is room for fast accumulation.
+        error = float(jnp.abs(case()[0] - expected).max() / jnp.abs(expected).max())
+        if not error <= 2**-6:
+            raise SystemExit(f"{product.label}: {name} is off by {error:.2g} of the largest result")
 
-    cases = {"bf16": over(wide, layer), "ours": over(narrow, ours), "xla": over(narrow, xla_fp8)}
-    cases["default"] = by_default(narrow, ours)
+    cases["bf16"] = over(wide, layer)
     if scaled_mm := torch_product(product, narrow):
         cases["torch"] = scaled_mm
-    seconds = interleaved(cases, ROUNDS)
-    speedups = {name: f"{seconds['bf16'] / each:.2f}" for name, each in seconds.items()}
-    return [
-        f"{m}, {n}, {k}",
-        product.label,
-        kernel,
-        f"{seconds['bf16'] / COPIES * 1e6:.1f}",
-        speedups["ours"],
-        str(product.goal or ""),
-        speedups["default"],
-        speedups["xla"],
-        speedups.get("torch", "n/a"),
-        f"{seconds_to_compile:.2f}",
-    ]
+    cells = speeds(cases, COPIES)
+    figures = [cells.get(name, "") for name in ("bf16", "xla", "cublaslt", "ours", "torch")]
+    goal = str(product.goal or "")
+    return [f"{m}, {n}, {k}", product.label, *figures, goal, kernel, seconds_to_compile]
 
 
 def bandwidth_rows(size: int) -> list[list[str]]:
@@ -166,7 +145,6 @@ def bandwidth_rows(size: int) -> list[list[str]]:
     narrow = [(x.astype(jnp.float8_e4m3fn),) for (x,) in wide]
     # Each has the bytes that it must move for an element.
     operations: dict[str, tuple[Copies, Callable[[Array], Any], int]] = {
-        "device copy": (wide, jnp.copy, 4),
         "max": (narrow, fp8.max, 1),
         "absmax of rows": (narrow, lambda x: fp8.absmax(x, 1), 1),
         "sum of columns": (narrow, lambda x: fp8.sum(x, 0), 1),
@@ -175,49 +153,28 @@ def bandwidth_rows(size: int) -> list[list[str]]:
         "quantize by (1, 128)": (wide, lambda x: fp8.quantize(x, block=TILES), 3),
         "quantize by (128, 128)": (wide, lambda x: fp8.quantize(x, block=BLOCKS), 3),
     }
-    firsts = {name: first_call(f, copies[0])[1:] for name, (copies, f, _) in operations.items()}
-    cases = {
-        (name, build): build(*each[:2])
-        for name, each in operations.items()
-        for build in (over, by_default)
-    }
-    rates = {
-        (name, build): operations[name][2] * size**2 * COPIES / seconds / 1e9
-        for (name, build), seconds in interleaved(cases, ROUNDS).items()
-    }
-    return [
-        [
-            name,
-            kernel,
-            f"{rates[name, over]:.0f}",
-            f"{rates[name, over] / rates['device copy', over]:.0%}",
-            f"{rates[name, by_default]:.0f}",
-            f"{first:.2f}",
-        ]
-        for name, (kernel, first) in firsts.items()
-    ]
-
-
-def print_table(header: str, rows: Sequence[Sequence[str]]) -> None:
-    names = header.split(" | ")
-    for row in (names, ["---"] * len(names), *rows):
-        print("|", " | ".join(row), "|")
+    rows = []
+    for name, (copies, function, element_bytes) in operations.items():
+        kernel, first = first_call(function, copies[0])
+        cases = {"bf16": over(wide, jnp.copy), "xla": over(copies, function)}
+        cases["ours"] = over(copies, function, own_kernels())
+        copy_us, *ratios = map(float, speeds(cases, COPIES).values())
+        rates = [4 / copy_us, *(ratio * element_bytes / copy_us for ratio in ratios)]
+        rows.append([name, *(f"{rate * size**2 / 1e3:.0f}" for rate in rates), kernel, first])
+    return rows
 
 
 def main() -> None:
-    if jax.default_backend() != "gpu":
-        raise SystemExit(f"this benchmark needs JAX on a CUDA GPU: {cuda.status()}")
-    os.environ.setdefault("JAX_FP8_CUDA", "wgmma" if backend.device()[1] == 90 else "mma")
-    os.environ["JAX_FP8_CUDA_CACHE"] = ""
-    print(f"{cuda.status()}; jax {jax.__version__}\n\nSpeed as a multiple of XLA's in bf16:\n")
+    start()
     print_table(
-        "M, N, K | Operands | Kernel | bf16, us | Kernel's | Goal | Our default | Plain JAX FP8 | "
-        "PyTorch | First call, s",
+        "Speed as a multiple of XLA's in bf16:",
+        "M, N, K | Operands | bf16, us | Default lowering | cuBLASLt | Our kernel | PyTorch | "
+        "Goal | Kernel | First call, s",
         [product_row(each) for each in PRODUCTS],
     )
-    print("\nOn 8192 by 8192:\n")
     print_table(
-        "Operation | Kernel | GB/s | Of a copy | Our default, GB/s | First call, s",
+        "On 8192 by 8192, in GB/s:",
+        "Operation | A copy | Default lowering | Our kernel | Kernel | First call, s",
         bandwidth_rows(8192),
     )
 

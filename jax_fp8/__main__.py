@@ -112,6 +112,12 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _device_number(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError(f"GPUs are numbered from 0; got {text}")
+    return int(text)
+
+
 def main(argv: Sequence[str] = ()) -> int:
     parser = argparse.ArgumentParser("python -m jax_fp8", description="Checks this installation.")
     tune = parser.add_subparsers(dest="command").add_parser(
@@ -124,8 +130,17 @@ def main(argv: Sequence[str] = ()) -> int:
         metavar="SECONDS",
         help="after which a trial counts as hung (default: %(default)g)",
     )
+    tune.add_argument(
+        "--device",
+        type=_device_number,
+        default=0,
+        metavar="N",
+        help="which of the visible GPUs to use (default: the first)",
+    )
     options = parser.parse_args(argv)
-    return command.tune(time_limit=options.time_limit) if options.command else _report()
+    if options.command:
+        return command.tune(time_limit=options.time_limit, device=options.device)
+    return _report()
 
 
 if __name__ == "__main__":

@@ -11,12 +11,20 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import jax
+import numpy as np
 
 from jax_fp8 import verdict
 from jax_fp8._native import cuda as _backend
 from jax_fp8.request import Request
+
+R = TypeVar("R", bound=Request)
+
+# The classes in which cuBLASLt was right and faster than XLA on Hopper, where alone it is planned.
+WITHOUT_A_VERDICT: tuple[str, ...] = ()
+_CACHE_BYTES = 256 << 20
 
 _warned = False
 
@@ -29,10 +37,31 @@ def register() -> None:
         jax.ffi.register_ffi_target(target, stages, platform="CUDA")
 
 
-def configure(driver: str = "libcuda.so.1", find_nvrtc: Callable[[], str] | None = None) -> None:
+def configure(
+    driver: str = "libcuda.so.1",
+    find_nvrtc: Callable[[], str] | None = None,
+    find_cublas: Callable[[], str] | None = None,
+) -> None:
     """Points the backend at these libraries, and forgets what it holds in memory."""
     saved_verdict.cache_clear()
-    _backend.configure(driver, find_nvrtc or _find_nvrtc, _cache_folder(), _winners)
+    finders = find_nvrtc or _find_nvrtc, find_cublas or _find_cublas
+    _backend.configure(driver, *finders, _cache_folder(), _CACHE_BYTES, winners)
+
+
+def serves(capability: int | None) -> bool:
+    """Whether a program for such a GPU may use kernels. What `auto` knows holds for this one."""
+    if _backend.choice() != "auto":
+        return True
+    try:
+        return capability is not None and capability == _backend.devices()[_ordinal()][1]
+    except (RuntimeError, IndexError):
+        return False
+
+
+def uses(shape_class: str) -> bool:
+    """For a family that JAX calls itself."""
+    choice = _backend.choice()
+    return shape_class in winners() if choice == "auto" else shape_class.startswith(f"{choice}:")
 
 
 def kernel_for(request: Request) -> str | None:
@@ -43,7 +72,7 @@ def kernel_for(request: Request) -> str | None:
     """
     global _warned
     try:
-        name, _ = _backend.prepare(request.describe())
+        prepared = _backend.prepare(request.describe(), _ordinal())
     except RuntimeError as error:
         choice = _backend.choice()
         if choice != "auto":
@@ -52,7 +81,26 @@ def kernel_for(request: Request) -> str | None:
             _warned = True
             warnings.warn(f"jax_fp8 is using XLA's lowering on the GPU: {error}", stacklevel=2)
         return None
-    return name
+    return prepared and prepared[0]
+
+
+def pinned(request: R) -> R:
+    """A request that has a kernel, with that kernel's family and a last result for its workspace.
+
+    A compiled program then runs the same kernel whatever becomes of `JAX_FP8_CUDA`.
+    """
+    name, workspace_bytes = _backend.prepare(request.describe(), _ordinal())
+    workspace = [jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)] if workspace_bytes else []
+    attributes = {**request.attributes, "family": name.partition(" ")[0]}
+    return request._replace(results=(*request.results, *workspace), attributes=attributes)
+
+
+def has_cublaslt() -> bool:
+    """Whether JAX's plugin has loaded one that is new enough."""
+    try:
+        return _backend.cublas_version() > 0
+    except RuntimeError:
+        return False
 
 
 def status() -> str:
@@ -65,8 +113,9 @@ def status() -> str:
         nvrtc = f"NVRTC {_dotted(_backend.nvrtc_version())}"
     except RuntimeError as error:
         nvrtc = str(error)
+    cublas = f"cuBLASLt {_dotted(_backend.cublas_version())}; " if has_cublaslt() else ""
     gpu = f"{name}, sm_{architecture}, driver for CUDA {_dotted(driver)}"
-    return f"{gpu}; {nvrtc}; JAX_FP8_CUDA={_backend.choice()}"
+    return f"{gpu}; {nvrtc}; {cublas}JAX_FP8_CUDA={_backend.choice()}"
 
 
 def machine() -> verdict.Machine:
@@ -79,7 +128,8 @@ def machine() -> verdict.Machine:
         )
     driver = f"{_backend.driver_release()} for CUDA {_dotted(_backend.device()[2])}"
     nvrtc = _dotted(_backend.nvrtc_version())
-    return verdict.Machine(models.pop(), driver, nvrtc, _backend.source_digest())
+    cublas = _dotted(_backend.cublas_version()) if has_cublaslt() else "absent"
+    return verdict.Machine(models.pop(), driver, nvrtc, _backend.source_digest(), cublas)
 
 
 def verdict_folder() -> Path | None:
@@ -100,23 +150,20 @@ def saved_verdict() -> verdict.Verdict | str:
         return str(error)
 
 
-def __getattr__(name: str) -> dict[str, bool]:
-    """The deprecated table of the families that `auto` may use, read from the verdict."""
-    if name != "PASSED_ON_HARDWARE":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    warnings.warn(
-        f"{name} is deprecated, and setting its flags has no effect; "
-        "run `python -m jax_fp8 tune`, or name a family in JAX_FP8_CUDA",
-        FutureWarning,
-        stacklevel=2,
-    )
-    used = {shape_class.partition(":")[0] for shape_class in _winners()}
-    return {family: family in used for family in ("wgmma", "mma", "reduce", "quantize")}
-
-
-def _winners() -> set[str]:
+def winners() -> set[str]:
+    """The classes of shapes in which `auto` uses a kernel."""
     saved = saved_verdict()
-    return set() if isinstance(saved, str) else saved.winners
+    if not isinstance(saved, str):
+        return saved.winners
+    return set(WITHOUT_A_VERDICT) if has_cublaslt() else set()
+
+
+def _ordinal() -> int:
+    """Of this process's first GPU. A call on another would start a context there."""
+    try:
+        return jax.local_devices(backend="cuda")[0].local_hardware_id or 0
+    except RuntimeError:
+        return 0
 
 
 def _dotted(version: int) -> str:
@@ -128,13 +175,25 @@ def _cache_folder() -> str:
     return os.environ.get("JAX_FP8_CUDA_CACHE", os.path.join(home, "jax_fp8", "cuda"))
 
 
-def _find_nvrtc() -> str:
-    """The one that JAX's plugin loaded, which suits its CUDA; or else a toolkit's."""
-    # Where both are installed the plugin loads both, and every driver runs the older one's code.
-    for name in ("libnvrtc.so.12", "libnvrtc.so.13"):
+def _loaded(*names: str) -> str | None:
+    for name in names:
         with contextlib.suppress(OSError):
             ctypes.CDLL(name, os.RTLD_NOLOAD)
             return name
+    return None
+
+
+def _find_cublas() -> str:
+    if name := _loaded("libcublasLt.so.13", "libcublasLt.so.12"):
+        return name
+    raise RuntimeError("cuBLASLt is missing: JAX's CUDA plugin has not loaded it")
+
+
+def _find_nvrtc() -> str:
+    """The one that JAX's plugin loaded, which suits its CUDA; or else a toolkit's."""
+    # Where both are installed the plugin loads both, and every driver runs the older one's code.
+    if name := _loaded("libnvrtc.so.12", "libnvrtc.so.13"):
+        return name
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 

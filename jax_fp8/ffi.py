@@ -53,9 +53,12 @@ def int_array(values: Sequence[int | None]) -> np.ndarray:
 class Request(request.Request):
     """A call to a target, without its data."""
 
+    def fits(self) -> bool:
+        return all(each.ndim <= MAX_RANK for each in (*self.operands, *self.results))
+
     def kernel(self, platform: str | None) -> str | None:
         """The kernel that would run on `platform`, or None if it has none for this call."""
-        if any(each.ndim > MAX_RANK for each in (*self.operands, *self.results)):
+        if not self.fits():
             return None
         if platform == "cpu":
             return _native.cpu_kernel_for(self.describe())

@@ -21,6 +21,7 @@ class Machine:
     driver: str
     nvrtc: str
     kernels: str  # A digest of their source.
+    cublaslt: str = "absent"
 
     def changes_from(self, other: "Machine") -> list[str]:
         return [name for name, value in vars(self).items() if value != vars(other)[name]]
@@ -38,6 +39,11 @@ class Finding:
     bf16_seconds: float = 0
 
     @property
+    def speed(self) -> float:
+        """Over the default lowering's."""
+        return self.default_seconds / self.seconds
+
+    @property
     def won(self) -> bool:
         return not self.fault and 0 < self.seconds * MARGIN <= self.default_seconds
 
@@ -49,7 +55,10 @@ class Verdict:
 
     @property
     def winners(self) -> set[str]:
-        return {each.shape_class for each in self.findings if each.won}
+        """Where two families won on the same shapes, the faster one."""
+        slowest_first = sorted((x for x in self.findings if x.won), key=lambda x: -x.seconds)
+        by_shapes = {x.shape_class.partition(": ")[2]: x.shape_class for x in slowest_first}
+        return set(by_shapes.values())
 
 
 class NoVerdict(Exception):
@@ -96,6 +105,6 @@ def load(folder: Path, machine: Machine) -> Verdict:
     changes = [machine.changes_from(other) for other in others if other.gpu == machine.gpu]
     if changes:
         changes.sort(key=len)
-        changed = " and ".join(changes[0]).replace("nvrtc", "NVRTC")
+        changed = " and ".join(changes[0]).replace("nvrtc", "NVRTC").replace("cublaslt", "cuBLASLt")
         raise NoVerdict(f"this GPU's verdict is stale, as the {changed} changed")
     raise NoVerdict("this GPU has no verdict")

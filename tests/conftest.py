@@ -7,6 +7,8 @@ from jax.sharding import AxisType
 
 from jax_fp8 import _native
 
+pytest_plugins = ["tests.lowerings"]
+
 ON_GPU = os.environ.get("JAX_FP8_TEST_GPU") == "1"
 
 jax.config.update("jax_num_cpu_devices", 4)

@@ -1,7 +1,4 @@
-"""The lowerings for accelerators, held to the reference.
-
-They run on the CPU. Under `make test-gpu`, the GPU runs those of its own generation.
-"""
+"""The lowerings for accelerators, held to the reference."""
 
 import functools
 
@@ -9,13 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_fp8 as fp8
 from jax_fp8.formats import E4M3FNUZ, E5M2
-from jax_fp8.primitives.contraction import Contraction
-from jax_fp8.primitives.device import Device
-from jax_fp8.primitives.xla_product import XlaProduct
+from tests.lowerings import BLOCKS, DEVICES, MX, ROWS, TILES, check, magnitude, make, mx
 from tests.support import (
     BF16,
     E4M3FN,
@@ -27,89 +21,9 @@ from tests.support import (
     assert_within,
     bits,
     f64,
-    launches,
     normal,
     random_fp8,
-    rounding,
 )
-
-DEVICES = {
-    "CPU": Device("cpu"),
-    "A100": Device.nvidia(80),
-    "L40S": Device.nvidia(89),
-    "H100": Device.nvidia(90),
-    "B200": Device.nvidia(100),
-    "any GPU": Device("cuda"),
-    "ROCm": Device("rocm"),
-    "TPU": Device("tpu"),
-}
-SPELLINGS = ("_scaled_after", "_partial_sums", "_dequantized", "_scaled_dot")
-ROWS, TILES, BLOCKS, MX = (1, None), (1, 128), (128, 128), (1, 32)
-
-
-def is_at_hand(device):
-    """One GPU cannot run another's spelling, and may abort on it."""
-    capability = getattr(jax.devices()[0], "compute_capability", "")
-    return capability.replace(".", "") == str(DEVICES[device].capability)
-
-
-@pytest.fixture
-def run_as(monkeypatch):
-    """Gives a function's result under a device's lowering, and the spellings of its products."""
-    used, plain = [], Contraction.plain
-
-    def recorded(name, spelling, *args):
-        used.append(name[1:])
-        return spelling(*args)
-
-    def without_fp8_algorithm(self, *args, **kwargs):
-        on_cpu = jax.config.jax_default_device.platform == "cpu"
-        if on_cpu and self.precision == lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32:
-            self = self.replace(precision=lax.Precision.HIGHEST)  # XLA's CPU backend refuses it.
-        return plain(self, *args, **kwargs)
-
-    for name in SPELLINGS:
-        wrapper = functools.partial(recorded, name, getattr(XlaProduct, name))
-        monkeypatch.setattr(XlaProduct, name, lambda *args, f=wrapper: f(*args))
-    monkeypatch.setattr(Contraction, "plain", without_fp8_algorithm)
-    monkeypatch.setattr(fp8.ffi.Request, "kernel", lambda *_: None)
-
-    def run(device, function, *args):
-        monkeypatch.setattr(Device, "of", lambda *_: DEVICES[device])
-        used.clear()
-        jax.clear_caches()
-        place = jax.devices(None if is_at_hand(device) else "cpu")[0]
-        with jax.default_device(place), launches() as seen:
-            result = jax.device_get(jax.jit(function)(*jax.device_put(args, place)))
-        assert not seen
-        return result, " ".join(used) or "reference"
-
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield run
-    jax.clear_caches()
-
-
-def make(seed, shape, kind):
-    """`kind` is a wide dtype, or a block and then optionally the format and the scale's dtype."""
-    if isinstance(kind, np.dtype):
-        return normal(seed, shape, kind)
-    block, dtype, scale_dtype = (*kind, *(E4M3FN, F32)[len(kind) - 1 :])
-    return random_fp8(seed, shape, block, dtype, scale_dtype, BF16, signed=scale_dtype != E8M0)
-
-
-def mx(*block):
-    return block, E5M2, E8M0
-
-
-def magnitude(x):
-    return np.abs(f64(x))
-
-
-def check(result, exact, size, k, roundings):
-    """Each term may meet `roundings` to bf16. Both sides sum K terms and scale them in f32."""
-    bound = (2 * (k + 6) * 2.0**-24 + (1 + rounding(BF16)) ** roundings - 1) * size
-    assert_within(result, f64(exact), bound + rounding(result.dtype) * (magnitude(exact) + bound))
-
 
 ONE, MXFP8 = (None,), (MX, E4M3FN, E8M0)
 # name: device, rows, lhs, rhs, result, precision, spelling, roundings to bf16 before the result's.
@@ -197,37 +111,6 @@ def test_any_axes(run_as, device, formula, sizes, lhs, rhs, spelling):
     assert used == spelling
     size = np.einsum(formula, magnitude(x), magnitude(w))
     check(result, run_as("CPU", product, x, w)[0], size, 512, 2 * (spelling == "dequantized"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("lhs", "block", "dtype", "spelling", "roundings"),
-    [
-        (BF16, (1, None, 1), BF16, "scaled_after", 1),
-        ((ROWS,), (1, None, None), F32, "scaled_after", 0),
-        (ONE, None, F32, "scaled_after", 0),
-        (F32, (2, None, 8), F32, "scaled_after", 2**-7),
-        ((TILES,), (1, 128, 8), BF16, "dequantized", 2),
-    ],
-)
-def test_experts(run_as, lhs, block, dtype, spelling, roundings):
-    x, w = make(0, (40, 256), lhs), make(1, (4, 256, 20), (block,))
-    sizes = np.array([7, 0, -3, 25], np.int32)
-    product = functools.partial(fp8.ragged_dot, preferred_element_type=dtype)
-    result, used = run_as("H100", product, x, w, sizes)
-    assert used == spelling
-    exact, _ = run_as("CPU", functools.partial(product, preferred_element_type=F32), x, w, sizes)
-    size = np.zeros((40, 20))
-    size[:7], size[7:32] = magnitude(x)[:7] @ magnitude(w)[0], magnitude(x)[7:32] @ magnitude(w)[3]
-    check(result, exact, size, 256, roundings)
-
-
-def test_no_scale_of_an_empty_group_or_a_dead_row_shows(run_as):
-    x = fp8.Fp8Array(np.ones((3, 8), E4M3FN), np.float32([[1], [2], [np.nan]]), ROWS)
-    scale = np.float32([3, np.nan, 5, np.nan]).reshape(4, 1, 1)
-    w = fp8.Fp8Array(np.ones((4, 8, 1), E4M3FN), scale, (1, None, None))
-    result, _ = run_as("H100", fp8.ragged_dot, x, w, np.int32([1, 0, 1, 0]))
-    assert result[:, 0].tolist() == [24, 80, 0]
 
 
 def test_steps_run_in_bf16_only_as_far_as_they_were_written_so(run_as):

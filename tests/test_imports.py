@@ -10,7 +10,7 @@ import jax_fp8
 
 ROOT = Path(jax_fp8.__file__).parent
 # From the bottom up. The modules beside `__init__.py` lie between and below these.
-PACKAGES = ["primitives", "tuning", "ops", "checkpoints", "rewriter", "accuracy"]
+PACKAGES = ["primitives", "ops", "tuning", "checkpoints", "rewriter", "accuracy"]
 
 
 def module_name(path):

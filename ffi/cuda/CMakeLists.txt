@@ -19,9 +19,9 @@ endforeach()
 configure_file(kernel_files.cc.in kernel_files.cc @ONLY)
 
 add_library(jax_fp8_cuda STATIC
-  cell_source.cc compiler.cc disk_cache.cc driver.cc families.cc gemm_source.cc plan_mma.cc
-  plan_quantize.cc plan_reduce.cc plan_wgmma.cc runtime.cc shape_class.cc
-  ${CMAKE_CURRENT_BINARY_DIR}/kernel_files.cc)
+  cell_source.cc compiler.cc cublas.cc disk_cache.cc driver.cc families.cc gemm_source.cc
+  plan_cublaslt.cc plan_mma.cc plan_quantize.cc plan_reduce.cc plan_wgmma.cc runtime.cc
+  shape_class.cc ${CMAKE_CURRENT_BINARY_DIR}/kernel_files.cc)
 target_link_libraries(jax_fp8_cuda PUBLIC jax_fp8_core ${CMAKE_DL_LIBS})
 # Planning happens once a shape, so size and build time matter more than speed.
 target_compile_options(jax_fp8_cuda PRIVATE -Wall -Wextra -O1)

@@ -41,23 +41,28 @@ std::function<Result()> with_plain_errors(std::function<Result()> function) {
   };
 }
 
-void configure(std::string driver, std::function<std::string()> find_nvrtc, std::string cache,
+void configure(std::string driver, std::function<std::string()> find_nvrtc,
+               std::function<std::string()> find_cublas, std::string cache, uintmax_t cache_bytes,
                std::function<Names()> find_winners) {
   Runtime::install(std::make_shared<Runtime>(
-      Settings{driver, with_plain_errors(find_nvrtc), cache, with_plain_errors(find_winners)}));
+      Settings{driver, with_plain_errors(find_nvrtc), with_plain_errors(find_cublas), cache,
+               cache_bytes, with_plain_errors(find_winners)}));
 }
 
-std::pair<std::optional<std::string>, std::string> prepare(const Request& request) {
-  const Decision decision = Runtime::installed()->prepare(target_of(request), call_from(request));
-  if (const Plan* plan = std::get_if<Plan>(&decision)) return {plan->name, ""};
-  return {std::nullopt, std::get<Declined>(decision).reason};
+std::optional<std::pair<std::string, int64_t>> prepare(const Request& request, int device) {
+  const Decision decision =
+      Runtime::installed()->prepare(target_of(request), Site(call_from(request)), device);
+  const Plan* plan = std::get_if<Plan>(&decision);
+  if (!plan) return std::nullopt;
+  const int64_t bytes = plan->workspace_bytes;
+  return std::pair{plan->name, bytes ? bytes + kWorkspaceAlignment : 0};
 }
 
 nb::dict plan(const Request& request, const std::string& choice, int architecture,
               int multiprocessors) {
   require(multiprocessors > 0, "multiprocessors must be positive, not ", multiprocessors);
   require(choice != "auto", "a plan for any GPU needs a named family");
-  const Decision decision = decide(target_of(request), call_from(request),
+  const Decision decision = decide(target_of(request), Site(call_from(request)).call,
                                    select_families(choice, {}), {architecture, multiprocessors});
   nb::dict facts;
   if (const Plan* found = std::get_if<Plan>(&decision)) {
@@ -83,7 +88,7 @@ std::string compile(const std::string& source, int architecture) {
 std::tuple<std::string, int, int> device() {
   const auto runtime = Runtime::installed();
   const Driver& driver = runtime->driver();
-  const int first = driver.first_device();
+  const int first = driver.device(0);
   return {driver.device_name(first), driver.hardware(first).architecture, driver.version()};
 }
 
@@ -103,12 +108,12 @@ std::vector<std::tuple<std::string, int, int>> devices() {
 void bind(nb::module_ m) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   m.def("handlers", capsules, "Each target's capsules, by stage.");
-  m.def("configure", configure, "driver"_a, "find_nvrtc"_a, "cache"_a, "find_winners"_a,
+  m.def("configure", configure, "driver"_a, "find_nvrtc"_a, "find_cublas"_a, "cache"_a,
+        "cache_bytes"_a, "find_winners"_a,
         "Starts afresh with these libraries, this cache folder, and these classes for `auto`.");
   m.def("choice", current_choice, "The value of JAX_FP8_CUDA, or `auto`.");
-  m.def(
-      "prepare", prepare, "request"_a, unlocked,
-      "Compiles the request's kernel for the first GPU: (name, ''), or (None, why there is none).");
+  m.def("prepare", prepare, "request"_a, "device"_a, unlocked,
+        "Compiles the request's kernel, if it has one: its name, and the bytes of its workspace.");
   m.def("plan", plan, "request"_a, "choice"_a, "architecture"_a, "multiprocessors"_a,
         "The plan for any GPU, present or not.");
   m.def("compile", compile, "source"_a, "architecture"_a, unlocked,
@@ -122,6 +127,7 @@ void bind(nb::module_ m) {
   m.def("driver_release", [] { return Runtime::installed()->driver().release(); }, unlocked);
   m.def("source_digest", source_digest);
   m.def("nvrtc_version", [] { return Runtime::installed()->compiler().version(); }, unlocked);
+  m.def("cublas_version", [] { return Runtime::installed()->cublas().version(); }, unlocked);
   // Lets go of the Python functions while Python can still free them.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function([] { Runtime::install({}); }));
 }

@@ -38,7 +38,11 @@ int up_to_power_of_two(int64_t wanted, int most) {
   return std::bit_ceil<unsigned>(std::min<int64_t>(wanted, most));
 }
 
-void write_axes(Source& out, const std::vector<CellAxis>& axes) {
+// The kernel needs the outermost axis's size only if its last block is partial. Leaving it out
+// lets one kernel serve any number of rows.
+void write_axes(Source& out, std::vector<CellAxis> axes) {
+  while (axes.size() > 1 && axes[0].size == 1) axes.erase(axes.begin());
+  if (axes[0].size % axes[0].block == 0) axes[0].size = axes[0].block;
   out.integer("kRank", axes.size());
   out.line("struct Axis { i64 size, block, cell_stride, input_stride, output_stride; };");
   out.line("constexpr Axis kAxes[] = {");
@@ -62,17 +66,17 @@ CellGrid share_cells(std::vector<CellAxis> axes, DType dtype, bool transposed,
   while (axes.size() < 2) axes.insert(axes.begin(), {1, 1, 0});
   assign_strides(axes, transposed);
   CellAxis &rows = axes.end()[-2], &cols = axes.end()[-1];
-  Source out;
-  out.include("numbers.cuh");
-  out.offset("kInputRowStride", rows.input_stride);
-  out.offset("kOutputColStride", cols.output_stride);
-  out.offset("kSlotRowStride", rows.cell_stride);
-  out.offset("kSlotColStride", cols.cell_stride);
 
   // A row of a patch is one 16-byte load. Transposing takes 8 rows, so that stores are wide too.
   const int patch_cols =
       patch_length(cols, std::min<int>(16 / size_of(dtype), transposed ? 8 : 16));
   const int patch_rows = patch_length(rows, transposed && rows.block * cols.block > 1 ? 8 : 1);
+  Source out;
+  out.include("numbers.cuh");
+  out.offset("kInputRowStride", patch_rows > 1 ? rows.input_stride : 0);
+  out.offset("kOutputColStride", cols.output_stride);
+  out.offset("kSlotRowStride", rows.cell_stride);
+  out.offset("kSlotColStride", cols.cell_stride);
   const int slot_rows = count_patches(rows, patch_rows),
             slot_cols = count_patches(cols, patch_cols);
   const int unroll = std::max(kLoadsInFlight / patch_rows, 1);
@@ -94,7 +98,6 @@ CellGrid share_cells(std::vector<CellAxis> axes, DType dtype, bool transposed,
 
   write_axes(out, axes);
   out.line("using Index = ", cells * patches <= kMaxExtent / 2 ? "u32;" : "u64;");
-  out.constant("Index", "kCells", cells);
   out.constant("Index", "kCellPatches", patches);
   out.constant("u32", "kThreads", kThreads);
   out.constant("u32", "kTeam", team);
@@ -105,7 +108,7 @@ CellGrid share_cells(std::vector<CellAxis> axes, DType dtype, bool transposed,
   out.integer("kPatchUnroll", unroll);
   out.integer("kSlotRows", slot_rows);
   out.integer("kSlotCols", slot_cols);
-  return {out, blocks * parts, parts, slot_rows * slot_cols};
+  return {out, cells, blocks * parts, parts, slot_rows * slot_cols};
 }
 
 }  // namespace jax_fp8::cuda

@@ -17,7 +17,7 @@ struct CellGrid {
   static constexpr int kThreads = 256;
 
   Source source;
-  int64_t blocks;
+  int64_t cells, blocks;
   int parts;  // Blocks that share a cell.
   int slots;  // Cells that a thread sees at once.
 

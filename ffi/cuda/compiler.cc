@@ -22,23 +22,23 @@ std::vector<std::string> options_for(int architecture) {
 
 }  // namespace
 
-template <typename... Args>
-void Compiler::call(const char* name, Args... args) const {
-  if (const int status = library_.call(name, args...)) {
-    throw std::runtime_error(
-        text(name, " failed: ", library_.call<const char*>("nvrtcGetErrorString", status)));
-  }
+template <typename... Parameters>
+void Compiler::call(const Symbol<nvrtcResult(Parameters...)>& symbol,
+                    std::type_identity_t<Parameters>... args) const {
+  const nvrtcResult status = symbol.checked()(args...);
+  if (status == NVRTC_SUCCESS) return;
+  throw std::runtime_error(text(symbol.name, " failed: ", nvrtcGetErrorString.checked()(status)));
 }
 
 Compiler::Compiler(const std::string& path) : library_("NVRTC", path) {
   int major = 0, minor = 0;
-  call("nvrtcVersion", &major, &minor);
+  call(nvrtcVersion, &major, &minor);
   version_ = 1000 * major + 10 * minor;
   if (major < 12) throw std::runtime_error(text("NVRTC ", major, " is too old: 12 is needed"));
   // NVRTC opens this by name, and pip's copy of it does not search its own folder. If it is not
   // there, it is on the loader's path or the first compile says so.
-  const auto builtins = library_.file_of("nvrtcVersion")
-                            .replace_filename(text("libnvrtc-builtins.so.", major, ".", minor));
+  const auto builtins =
+      nvrtcVersion.file().replace_filename(text("libnvrtc-builtins.so.", major, ".", minor));
   dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
@@ -59,12 +59,12 @@ Compiler::Output Compiler::compile(const std::string& source, int architecture) 
   const std::vector<std::string> held = options_for(architecture);
   for (const std::string& option : held) options.push_back(option.c_str());
 
-  void* program = nullptr;
-  call("nvrtcCreateProgram", &program, source.c_str(), "generated.cu", int(names.size()),
+  nvrtcProgram program = nullptr;
+  call(nvrtcCreateProgram, &program, source.c_str(), "generated.cu", int(names.size()),
        texts.data(), names.data());
-  const auto destroy = [&](void* p) { library_.call("nvrtcDestroyProgram", &p); };
-  const std::unique_ptr<void, decltype(destroy)> owner(program, destroy);
-  const auto fetch = [&](const char* get_size, const char* get) {
+  const auto destroy = [&](nvrtcProgram p) { nvrtcDestroyProgram.checked()(&p); };
+  const std::unique_ptr<_nvrtcProgram, decltype(destroy)> owner(program, destroy);
+  const auto fetch = [&](const auto& get_size, const auto& get) {
     size_t size = 0;
     call(get_size, program, &size);
     std::string bytes(size, '\0');
@@ -72,15 +72,14 @@ Compiler::Output Compiler::compile(const std::string& source, int architecture) 
     return bytes;
   };
 
-  const int status =
-      library_.call("nvrtcCompileProgram", program, int(options.size()), options.data());
-  const std::string log = fetch("nvrtcGetProgramLogSize", "nvrtcGetProgramLog").c_str();
-  if (status != 0) {
+  const nvrtcResult status =
+      nvrtcCompileProgram.checked()(program, int(options.size()), options.data());
+  const std::string log = fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str();
+  if (status != NVRTC_SUCCESS) {
     throw std::runtime_error(text("NVRTC could not compile a kernel for sm_", architecture, ": ",
-                                  library_.call<const char*>("nvrtcGetErrorString", status), "\n",
-                                  log));
+                                  nvrtcGetErrorString.checked()(status), "\n", log));
   }
-  return {fetch("nvrtcGetCUBINSize", "nvrtcGetCUBIN"), log};
+  return {fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN), log};
 }
 
 }  // namespace jax_fp8::cuda

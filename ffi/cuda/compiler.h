@@ -25,10 +25,20 @@ class Compiler {
   Output compile(const std::string& source, int architecture) const;
 
  private:
-  template <typename... Args>
-  void call(const char* name, Args... args) const;
+  template <typename... Parameters>
+  void call(const Symbol<nvrtcResult(Parameters...)>& symbol,
+            std::type_identity_t<Parameters>... args) const;
 
   Library library_;
+  JAX_FP8_IMPORT(nvrtcGetErrorString);
+  JAX_FP8_IMPORT(nvrtcVersion);
+  JAX_FP8_IMPORT(nvrtcCreateProgram);
+  JAX_FP8_IMPORT(nvrtcDestroyProgram);
+  JAX_FP8_IMPORT(nvrtcCompileProgram);
+  JAX_FP8_IMPORT(nvrtcGetProgramLogSize);
+  JAX_FP8_IMPORT(nvrtcGetProgramLog);
+  JAX_FP8_IMPORT(nvrtcGetCUBINSize);
+  JAX_FP8_IMPORT(nvrtcGetCUBIN);
   int version_ = 0;
 };
 

@@ -3,104 +3,116 @@
 #include "cuda/source.h"
 
 namespace jax_fp8::cuda {
-namespace {
 
-// Enumerators of the driver's API.
-constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
-constexpr int kMaxDynamicSharedBytes = 8;
-constexpr int kUint8 = 0, kNoInterleave = 0, kSwizzle128 = 3, kPromote256 = 3, kFillZeros = 0;
-
-}  // namespace
-
-template <typename... Args>
-void Driver::call(Library::Symbol symbol, Args... args) const {
-  const int status = library_.call(symbol, args...);
-  if (status == 0) return;
+template <typename... Parameters>
+void Driver::call(const Symbol<CUresult(Parameters...)>& symbol,
+                  std::type_identity_t<Parameters>... args) const {
+  const CUresult status = symbol.checked()(args...);
+  if (status == CUDA_SUCCESS) return;
   const char* message = nullptr;
-  library_.call("cuGetErrorString", status, &message);
+  cuGetErrorString.checked()(status, &message);
   throw std::runtime_error(
-      text(symbol.name, " failed: ", message ? message : "", " (error ", status, ")"));
+      text(symbol.name, " failed: ", message ? message : "", " (error ", int(status), ")"));
 }
 
 Driver::Driver(const std::string& path) : library_("the CUDA driver", path) {
-  call("cuInit", 0u);
-  call("cuDriverGetVersion", &version_);
+  call(cuInit, 0);
+  call(cuDriverGetVersion, &version_);
 }
 
-std::string Driver::release() const { return library_.file_of("cuInit").filename(); }
+std::string Driver::release() const { return cuInit.file().filename(); }
 
-std::vector<int> Driver::devices() const {
+std::vector<CUdevice> Driver::devices() const {
   int count = 0;
-  call("cuDeviceGetCount", &count);
-  std::vector<int> devices(count);
-  for (int i = 0; i < count; ++i) call("cuDeviceGet", &devices[i], i);
+  call(cuDeviceGetCount, &count);
+  std::vector<CUdevice> devices;
+  for (int i = 0; i < count; ++i) devices.push_back(device(i));
   return devices;
 }
 
-std::string Driver::device_name(int device) const {
+CUdevice Driver::device(int ordinal) const {
+  CUdevice device = 0;
+  call(cuDeviceGet, &device, ordinal);
+  return device;
+}
+
+std::string Driver::device_name(CUdevice device) const {
   char name[256] = {};
-  call("cuDeviceGetName", name, int{sizeof name - 1}, device);
+  call(cuDeviceGetName, name, sizeof name - 1, device);
   return name;
 }
 
-Hardware Driver::hardware(int device) const {
-  const auto attribute = [&](int which) {
+Hardware Driver::hardware(CUdevice device) const {
+  const auto attribute = [&](CUdevice_attribute which) {
     int value = 0;
-    call("cuDeviceGetAttribute", &value, which, device);
+    call(cuDeviceGetAttribute, &value, which, device);
     return value;
   };
-  return {10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor),
-          attribute(kMultiprocessorCount)};
+  return {10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+              attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
 }
 
-int Driver::first_device() const {
-  int device = 0;
-  call("cuDeviceGet", &device, 0);
+CUcontext Driver::primary_context(CUdevice device) const {
+  CUcontext context = nullptr;
+  call(cuDevicePrimaryCtxRetain, &context, device);
+  return context;
+}
+
+CUcontext Driver::context_of(CUstream stream) const {
+  CUcontext context = nullptr;
+  call(cuStreamGetCtx, stream, &context);
+  return context;
+}
+
+Driver::Scope::Scope(const Driver& driver, CUcontext context) : driver_(driver) {
+  driver.call(driver.cuCtxPushCurrent_v2, context);
+}
+
+Driver::Scope::~Scope() {
+  CUcontext popped = nullptr;
+  driver_.cuCtxPopCurrent_v2.checked()(&popped);
+}
+
+CUdevice Driver::current_device() const {
+  CUdevice device = 0;
+  call(cuCtxGetDevice, &device);
   return device;
 }
 
-Driver::Scope::Scope(const Driver& driver, Stream stream) : driver_(driver) {
-  driver.call(driver.stream_context_, stream, &context_);
-  driver.call(driver.push_context_, context_);
-}
-
-Driver::Scope::~Scope() { driver_.library_.call(driver_.pop_context_, &context_); }
-
-int Driver::current_device() const {
-  int device = 0;
-  call("cuCtxGetDevice", &device);
-  return device;
-}
-
-Module Driver::load_module(const std::string& cubin) const {
-  Module module = nullptr;
-  call("cuModuleLoadData", &module, cubin.data());
+CUmodule Driver::load_module(const std::string& cubin) const {
+  CUmodule module = nullptr;
+  call(cuModuleLoadData, &module, cubin.data());
   return module;
 }
 
-Function Driver::find_function(Module module, const Launch& launch) const {
-  Function function = nullptr;
-  call("cuModuleGetFunction", &function, module, launch.entry);
-  call("cuFuncSetAttribute", function, kMaxDynamicSharedBytes, launch.shared_bytes);
+CUfunction Driver::find_function(CUmodule module, const Launch& launch) const {
+  CUfunction function = nullptr;
+  call(cuModuleGetFunction, &function, module, launch.entry);
+  call(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+       launch.shared_bytes);
   return function;
 }
 
 void Driver::map_tensor(TensorMap& map, const void* data, const TensorLayout& layout) const {
-  const int64_t sizes[] = {layout.k, layout.rows, layout.planes};
-  const int64_t strides[] = {layout.row_stride, layout.plane_stride};
-  const int32_t box[] = {128, layout.box_rows, 1}, steps[] = {1, 1, 1};
-  call(encode_tensor_map_, &map, kUint8, 3u, data, sizes, strides, box, steps, kNoInterleave,
-       kSwizzle128, kPromote256, kFillZeros);
+  const uint64_t sizes[] = {uint64_t(layout.k), uint64_t(layout.rows), uint64_t(layout.planes)};
+  const uint64_t strides[] = {uint64_t(layout.row_stride), uint64_t(layout.plane_stride)};
+  const uint32_t box[] = {128, uint32_t(layout.box_rows), 1}, steps[] = {1, 1, 1};
+  call(cuTensorMapEncodeTiled, reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT8,
+       3, const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-void Driver::zero(void* data, int64_t bytes, Stream stream) const {
-  if (bytes > 0) call(set_bytes_, data, 0u, bytes, stream);
+void Driver::zero(void* data, int64_t bytes, CUstream stream) const {
+  if (bytes > 0) call(cuMemsetD8Async, reinterpret_cast<CUdeviceptr>(data), 0, bytes, stream);
 }
 
-void Driver::launch(Function function, const Launch& launch, Arguments& args, Stream stream) const {
+void Driver::launch(CUfunction function, const Launch& launch, Arguments& args,
+                    CUstream stream) const {
   void* parameters[] = {&args};
-  call(launch_kernel_, function, static_cast<unsigned>(launch.blocks), 1u, 1u, launch.threads, 1u,
-       1u, launch.shared_bytes, stream, parameters, static_cast<void**>(nullptr));
+  call(cuLaunchKernel, function, launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
+       stream, parameters, nullptr);
 }
 
 }  // namespace jax_fp8::cuda

@@ -1,5 +1,5 @@
-// The few calls that we make to the CUDA driver, declared without its header. Each throws
-// std::runtime_error with the driver's own message.
+// The few calls that we make to the CUDA driver. Each throws std::runtime_error with the driver's
+// own message.
 #pragma once
 
 #include "cuda/kernels/arguments.h"
@@ -7,11 +7,6 @@
 #include "cuda/plan.h"
 
 namespace jax_fp8::cuda {
-
-using Stream = struct CUstream_st*;
-using Context = struct CUctx_st*;
-using Module = struct CUmod_st*;
-using Function = struct CUfunc_st*;
 
 class Driver {
  public:
@@ -21,49 +16,58 @@ class Driver {
   int version() const { return version_; }
   // The name of its file, which ends with its release, as in libcuda.so.580.65.06.
   std::string release() const;
-  std::vector<int> devices() const;
-  std::string device_name(int device) const;
-  Hardware hardware(int device) const;
-  int first_device() const;
+  std::vector<CUdevice> devices() const;
+  CUdevice device(int ordinal) const;
+  std::string device_name(CUdevice device) const;
+  Hardware hardware(CUdevice device) const;
 
-  // Makes a stream's context current while it lives. The calls after it need one.
+  // The one that XLA uses on the device.
+  CUcontext primary_context(CUdevice device) const;
+  CUcontext context_of(CUstream stream) const;
+
+  // Makes a context current while it lives. The calls after it need one.
   class Scope {
    public:
-    Scope(const Driver& driver, Stream stream);
+    Scope(const Driver& driver, CUcontext context);
     Scope(const Scope&) = delete;
     ~Scope();
 
-    Context context() const { return context_; }
-
    private:
     const Driver& driver_;
-    Context context_ = nullptr;
   };
 
-  int current_device() const;
-  Module load_module(const std::string& cubin) const;
-  Function find_function(Module module, const Launch& launch) const;
+  CUdevice current_device() const;
+  CUmodule load_module(const std::string& cubin) const;
+  CUfunction find_function(CUmodule module, const Launch& launch) const;
   // Fills `map` in place: GCC does not align a returned temporary as the driver requires.
   void map_tensor(TensorMap& map, const void* data, const TensorLayout& layout) const;
-  void zero(void* data, int64_t bytes, Stream stream) const;
-  void launch(Function function, const Launch& launch, Arguments& args, Stream stream) const;
+  void zero(void* data, int64_t bytes, CUstream stream) const;
+  void launch(CUfunction function, const Launch& launch, Arguments& args, CUstream stream) const;
 
  private:
-  template <typename... Args>
-  void call(Library::Symbol symbol, Args... args) const;
-  template <typename... Args>
-  void call(const char* name, Args... args) const {
-    call(library_.find(name), args...);
-  }
+  template <typename... Parameters>
+  void call(const Symbol<CUresult(Parameters...)>& symbol,
+            std::type_identity_t<Parameters>... args) const;
 
   Library library_;
-  // Every launch calls these, so they are looked up once.
-  Library::Symbol stream_context_ = library_.find("cuStreamGetCtx");
-  Library::Symbol push_context_ = library_.find("cuCtxPushCurrent_v2");
-  Library::Symbol pop_context_ = library_.find("cuCtxPopCurrent_v2");
-  Library::Symbol encode_tensor_map_ = library_.find("cuTensorMapEncodeTiled");
-  Library::Symbol set_bytes_ = library_.find("cuMemsetD8Async");
-  Library::Symbol launch_kernel_ = library_.find("cuLaunchKernel");
+  JAX_FP8_IMPORT(cuInit);
+  JAX_FP8_IMPORT(cuGetErrorString);
+  JAX_FP8_IMPORT(cuDriverGetVersion);
+  JAX_FP8_IMPORT(cuDeviceGetCount);
+  JAX_FP8_IMPORT(cuDeviceGet);
+  JAX_FP8_IMPORT(cuDeviceGetName);
+  JAX_FP8_IMPORT(cuDeviceGetAttribute);
+  JAX_FP8_IMPORT(cuDevicePrimaryCtxRetain);
+  JAX_FP8_IMPORT(cuStreamGetCtx);
+  JAX_FP8_IMPORT(cuCtxPushCurrent_v2);
+  JAX_FP8_IMPORT(cuCtxPopCurrent_v2);
+  JAX_FP8_IMPORT(cuCtxGetDevice);
+  JAX_FP8_IMPORT(cuModuleLoadData);
+  JAX_FP8_IMPORT(cuModuleGetFunction);
+  JAX_FP8_IMPORT(cuFuncSetAttribute);
+  JAX_FP8_IMPORT(cuTensorMapEncodeTiled);
+  JAX_FP8_IMPORT(cuMemsetD8Async);
+  JAX_FP8_IMPORT(cuLaunchKernel);
   int version_ = 0;
 };
 

@@ -25,6 +25,7 @@ Decision describe_and_plan(const Call& call, const Hardware& hardware) {
 
 // In order of preference.
 constexpr Family kFamilies[] = {
+    {"cublaslt", "jax_fp8_gemm", true, describe_and_plan<describe_gemm, plan_cublaslt>},
     {"wgmma", "jax_fp8_gemm", true, describe_and_plan<describe_gemm, plan_wgmma>},
     {"mma", "jax_fp8_gemm", false, describe_and_plan<describe_gemm, plan_mma>},
     {"reduce", "jax_fp8_reduce", false, describe_and_plan<describe_reduce, plan_reduce>},
@@ -40,12 +41,24 @@ bool runs_on(const Family& family, const Hardware& hardware) {
 Selection select_families(std::string_view choice, const std::function<const Names&()>& winners) {
   if (choice == "auto") {
     if (winners().empty()) return {};
-    return {{"wgmma", "mma", "reduce", "quantize"}, &winners()};
+    return {{"cublaslt", "wgmma", "mma", "reduce", "quantize"}, &winners()};
   }
-  if (choice == "off") return {};
+  // JAX calls cuDNN itself.
+  if (choice == "off" || choice == "cudnn") return {};
+  if (choice == "cublaslt") return {{"cublaslt"}};
   if (choice == "mma") return {{"mma", "reduce", "quantize"}};
   if (choice == "wgmma") return {{"wgmma", "mma", "reduce", "quantize"}};
-  refuse("JAX_FP8_CUDA must be auto, off, mma or wgmma, not '", choice, "'");
+  refuse("JAX_FP8_CUDA must be auto, off, cublaslt, cudnn, mma or wgmma, not '", choice, "'");
+}
+
+Site::Site(Call whole) : call(std::move(whole)), family(call.text("family").value_or("")) {
+  std::erase_if(call.attributes, [](const Attribute& each) { return each.name == "family"; });
+  if (family.empty()) return;
+  require(std::ranges::count(kFamilies, family, &Family::name), "unknown family '", family, "'");
+  if (!call.results.empty() && call.results.back().dtype == DType::kOther) {
+    workspace = call.results.back();
+    call.results.pop_back();
+  }
 }
 
 Decision decide(std::string_view target, const Call& call, const Selection& selection,

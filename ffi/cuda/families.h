@@ -20,6 +20,15 @@ struct Selection {
 // `choice` is a value of JAX_FP8_CUDA. Only `auto` asks for the winners.
 Selection select_families(std::string_view choice, const std::function<const Names&()>& winners);
 
+// A call as it arrives. If it names its `family`, it may end with a result of bytes: its workspace.
+struct Site {
+  explicit Site(Call whole);
+
+  Call call;  // Without those two.
+  std::string_view family;
+  std::optional<Buffer> workspace;
+};
+
 // The plan of the first selected family that takes the call. Throws if the call is invalid, or a
 // named family cannot run on the hardware at all.
 Decision decide(std::string_view target, const Call& call, const Selection& selection,

@@ -111,23 +111,46 @@ bool exceeds_extent(const GemmProblem& problem) {
   return std::max({problem.batch, problem.m, problem.n, problem.k}) > kMaxExtent;
 }
 
+const char* objection_of_fp8_cores(const GemmProblem& problem) {
+  if (problem.groups_cut_k) return "its groups cut K";
+  if (problem.accumulation == Accumulation::kF32) return "the precision asks for true f32 sums";
+  if (exceeds_extent(problem)) return "an axis has more than 2^31 elements";
+  if (problem.batch == 0 || problem.n == 0 || problem.k == 0) return "the product is empty";
+  if (typical_rows(problem) <= kFewRows) return "there are too few rows to fill a tile";
+  for (const GemmOperand* operand : {&problem.lhs, &problem.rhs}) {
+    if (operand->dtype != DType::kE4M3FN && operand->dtype != DType::kE5M2) {
+      return "an operand is neither e4m3fn nor e5m2";
+    }
+    if (!operand->k_contiguous()) return "K is not contiguous";
+    if (scale_run(*operand) % 128 != 0) return "a scale's block along K is not a multiple of 128";
+  }
+  return nullptr;
+}
+
+Extents extents_of(const GemmProblem& problem, const Tiling& tiling) {
+  return {int(problem.m), unsigned(tiling.rows), tiling.count};
+}
+
+void write_operands(Source& out, const GemmProblem& problem) {
+  const bool has_product = problem.k > 0 && problem.batch > 0;
+  write_operand(out, "Lhs", "lhs", problem.lhs, has_product);
+  write_operand(out, "Rhs", "rhs", problem.rhs, has_product);
+}
+
 Source gemm_source(const GemmProblem& problem, const Tiling& tiling) {
   Source out;
   out.include("epilogue_steps.cuh");
   out.integer("kBatch", problem.batch);
-  out.integer("kM", problem.m);
+  out.flag("kOneRow", problem.m == 1);
+  out.flag("kWholeRows", !problem.grouped && problem.m % tiling.tile_m == 0);
   out.integer("kN", problem.n);
   out.integer("kK", problem.k);
   out.flag("kGrouped", problem.grouped);
   out.integer("kTileM", tiling.tile_m);
   out.integer("kTileN", tiling.tile_n);
-  out.constant("u32", "kTilesAlongM", tiling.rows);
   out.constant("u32", "kTilesAlongN", tiling.cols);
-  out.constant("u32", "kTiles", tiling.count);
-  out.constant("u32", "kBand", std::min<int64_t>(kBandRows / tiling.tile_m, tiling.rows));
-  const bool has_product = problem.k > 0 && problem.batch > 0;
-  write_operand(out, "Lhs", "lhs", problem.lhs, has_product);
-  write_operand(out, "Rhs", "rhs", problem.rhs, has_product);
+  out.constant("u32", "kBand", kBandRows / tiling.tile_m);
+  write_operands(out, problem);
   write_epilogue(out, problem);
   write_results(out, problem);
   return out;

@@ -1,4 +1,4 @@
-// What the two GEMM families share on the host: the problem as source, and the grid of tiles.
+// What the GEMM families share on the host: the problem as source, and the grid of tiles.
 #pragma once
 
 #include "cuda/plan.h"
@@ -26,6 +26,14 @@ inline int64_t scale_run(const GemmOperand& operand) { return operand.scale.cols
 int64_t matrix_stride(const GemmOperand& operand);
 
 bool exceeds_extent(const GemmProblem& problem);
+
+// Why Hopper's FP8 tensor cores cannot take the product, or null.
+const char* objection_of_fp8_cores(const GemmProblem& problem);
+
+Extents extents_of(const GemmProblem& problem, const Tiling& tiling);
+
+// What gemm_operands.cuh expects.
+void write_operands(Source& out, const GemmProblem& problem);
 
 // Everything that gemm_tiles.cuh and gemm_output.cuh expect, the epilogue included.
 Source gemm_source(const GemmProblem& problem, const Tiling& tiling);

@@ -14,7 +14,7 @@ namespace ffi = xla::ffi;
 template <ffi::ExecutionStage kStage>
 auto bind_call() {
   return ffi::Ffi::Bind<kStage>()
-      .template Ctx<ffi::PlatformStream<Stream>>()
+      .template Ctx<ffi::PlatformStream<CUstream>>()
       .template Ctx<ffi::ScratchAllocator>()
       .RemainingArgs()
       .RemainingRets()
@@ -22,16 +22,16 @@ auto bind_call() {
 }
 
 template <size_t kRow, ffi::ExecutionStage kStage>
-ffi::Error run_stage(Stream stream, ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
+ffi::Error run_stage(CUstream stream, ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
                      ffi::RemainingRets results, RawAttributes attributes) {
   const char* const target = kTargets[kRow].name;
   return guarded(target, [&] {
-    const Call call = read_call(operands, results, attributes);
+    const Site site(read_call(operands, results, attributes));
     if constexpr (kStage == ffi::ExecutionStage::kInitialize) {
-      Runtime::installed()->load(target, call, stream);
+      Runtime::installed()->load(target, site, stream);
     } else {
-      Runtime::installed()->launch(target, call, stream, [&](size_t bytes) {
-        const std::optional<void*> memory = scratch.Allocate(bytes, 16);
+      Runtime::installed()->launch(target, site, stream, [&](size_t bytes) {
+        const std::optional<void*> memory = scratch.Allocate(bytes, kWorkspaceAlignment);
         if (!memory) throw std::bad_alloc();
         return *memory;
       });

@@ -7,49 +7,48 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/vendor_api.h"
+
 namespace jax_fp8::cuda {
+
+// A function that has been looked up. It is an error to call one that was not found.
+template <typename Function>
+struct Symbol {
+  const char *library, *name;
+  Function* address;
+
+  Function* checked() const {
+    if (address) return address;
+    throw std::runtime_error(std::string(library) + " is too old: it has no " + name);
+  }
+
+  // The file that holds it, however the library was named.
+  std::filesystem::path file() const {
+    Dl_info info{};
+    dladdr(reinterpret_cast<void*>(checked()), &info);
+    return std::filesystem::weakly_canonical(info.dli_fname);
+  }
+};
 
 class Library {
  public:
-  // A function that has been looked up. It is an error to call one that was not found.
-  struct Symbol {
-    const char* name;
-    void* address;
-  };
-
   // `role` names the library in errors.
-  Library(const std::string& role, const std::string& path)
+  Library(const char* role, const std::string& path)
       : role_(role), handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-    if (!handle_) throw std::runtime_error("cannot load " + role + ": " + dlerror());
+    if (!handle_) throw std::runtime_error(std::string("cannot load ") + role + ": " + dlerror());
   }
 
-  Symbol find(const char* name) const { return {name, dlsym(handle_, name)}; }
-
-  // The file that holds one of its functions, however the library was named.
-  std::filesystem::path file_of(const char* name) const {
-    Dl_info info{};
-    dladdr(checked(find(name)), &info);
-    return std::filesystem::weakly_canonical(info.dli_fname);
-  }
-
-  // Both of NVIDIA's libraries return an int status, and take ints, sizes and pointers.
-  template <typename Result = int, typename... Args>
-  Result call(Symbol symbol, Args... args) const {
-    return reinterpret_cast<Result (*)(Args...)>(checked(symbol))(args...);
-  }
-  template <typename Result = int, typename... Args>
-  Result call(const char* name, Args... args) const {
-    return call<Result>(find(name), args...);
+  template <typename Function>
+  Symbol<Function> find(const char* name) const {
+    return {role_, name, reinterpret_cast<Function*>(dlsym(handle_, name))};
   }
 
  private:
-  void* checked(Symbol symbol) const {
-    if (!symbol.address) throw std::runtime_error(role_ + " is too old: it has no " + symbol.name);
-    return symbol.address;
-  }
-
-  std::string role_;
+  const char* role_;
   void* handle_;
 };
+
+// In a class with a `library_`: a member that stands for the function of the same name.
+#define JAX_FP8_IMPORT(name) Symbol<decltype(::name)> name = library_.find<decltype(::name)>(#name)
 
 }  // namespace jax_fp8::cuda

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "cuda/kernels/arguments.h"
 #include "gemm_problem.h"
 #include "quantize_problem.h"
 #include "reduce_problem.h"
@@ -33,6 +34,30 @@ struct Launch {
   int shared_bytes;
 };
 
+// Of a workspace and of each part of it, as cuBLASLt asks.
+inline constexpr int64_t kWorkspaceAlignment = 256;
+
+// A scale for each row, for each 1 x 128 tile, or for each 128 x 128 block.
+enum class LibraryScales { kRows, kTiles, kBlocks };
+
+// A product of two dense matrices with K contiguous, for cuBLASLt. Offsets are into the workspace.
+struct LibraryProduct {
+  // For the library's own use. This is what NVIDIA recommends on Hopper.
+  static constexpr int64_t kScratchBytes = 32 << 20;
+
+  struct Side {
+    DType dtype;
+    int64_t rows;
+    LibraryScales scales;
+    int64_t scale_offset;
+  };
+
+  std::array<Side, 2> sides;
+  int64_t k;
+  DType result;
+  int64_t scratch_offset;
+};
+
 struct Plan {
   struct Zeroed {
     size_t result;
@@ -43,8 +68,10 @@ struct Plan {
   std::string source;  // Empty if there is nothing to launch.
   std::vector<Zeroed> zeroed = {};
   std::vector<Launch> launches = {};
+  Extents extents = {};
   std::optional<std::array<TensorLayout, 2>> tensors = {};  // Of lhs and rhs.
   int64_t workspace_bytes = 0;
+  std::optional<LibraryProduct> library = {};  // It follows the launches.
   std::string shape_class = {};  // The family, then the class of the call. decide() sets it.
 };
 
@@ -56,6 +83,7 @@ using Decision = std::variant<Plan, Declined>;
 // Kernels count rows, columns and blocks in 32 bits, with room to step past the end.
 inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
 
+Decision plan_cublaslt(const GemmProblem& problem, const Hardware& hardware);
 Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware);
 Decision plan_mma(const GemmProblem& problem, const Hardware& hardware);
 Decision plan_reduce(const ReduceProblem& problem, const Hardware& hardware);

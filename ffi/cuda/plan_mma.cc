@@ -128,6 +128,7 @@ Decision plan_mma(const GemmProblem& problem, const Hardware& hardware) {
       .zeroed = absmax_results(problem),
       .launches = {{"jax_fp8_mma", tiling.count, 32 * warps * split,
                     4 * split * tiling.tile_m * pitch}},
+      .extents = extents_of(problem, tiling),
   };
 }
 

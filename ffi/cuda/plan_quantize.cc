@@ -45,7 +45,8 @@ Decision plan_quantize(const QuantizeProblem& problem, const Hardware& hardware)
   Plan plan{.name = text("quantize ", fused          ? "fused"
                                       : scales_first ? "two-pass"
                                                      : "elementwise"),
-            .source = out.str()};
+            .source = out.str(),
+            .extents = {.count = grid.cells}};
   if (scales_first) {
     plan.zeroed.push_back({1, problem.scale.size() * size_of(problem.scale.dtype)});
     plan.launches.push_back(grid.launch("jax_fp8_find_scales", 1));

@@ -15,12 +15,12 @@ Decision plan_reduce(const ReduceProblem& problem, const Hardware& hardware) {
   out.line("enum class Op { max, min, minmax, absmax, sum };");
   out.constant("Op", "kOp", text("Op::", kOps[static_cast<int>(problem.op)]));
   out.type("kType", problem.dtype);
-  out.offset("kResultSize", problem.result_size);
   out.include("reduce.cuh");
 
   Plan plan{.name = grid.parts == 1 ? "reduce one-pass" : "reduce two-pass",
             .source = out.str(),
-            .launches = {grid.launch("jax_fp8_reduce", results)}};
+            .launches = {grid.launch("jax_fp8_reduce", results)},
+            .extents = {.count = grid.cells}};
   if (grid.parts > 1) {
     plan.workspace_bytes = 4 * results * problem.result_size * grid.parts;
     plan.launches.push_back({"jax_fp8_reduce_parts",

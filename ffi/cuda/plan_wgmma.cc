@@ -13,8 +13,6 @@ constexpr int kReservedBytes = 23 * 1024;
 // What a tile costs beyond its width, in columns: reading the left operand, and the epilogue.
 constexpr int kTileOverhead = 48;
 
-bool is_ocp(DType dtype) { return dtype == DType::kE4M3FN || dtype == DType::kE5M2; }
-
 // Batch entries and stack entries become planes, at the one stride that reaches them all.
 TensorLayout layout_of(const GemmOperand& operand, int64_t rows, int64_t k, int box_rows) {
   int64_t last = (operand.stack.size - 1) * operand.stack.stride;
@@ -30,17 +28,9 @@ bool copy_engine_takes(const TensorLayout& layout) {
 }
 
 const char* objection(const GemmProblem& problem) {
-  if (!is_ocp(problem.lhs.dtype) || !is_ocp(problem.rhs.dtype)) {
-    return "an operand is neither e4m3fn nor e5m2";
-  }
-  if (problem.accumulation == Accumulation::kF32) return "the precision asks for true f32 sums";
-  if (exceeds_extent(problem)) return "an axis has more than 2^31 elements";
-  if (problem.batch == 0 || problem.n == 0 || problem.k == 0) return "the product is empty";
-  if (typical_rows(problem) <= kFewRows) return "there are too few rows to fill a tile";
+  if (const char* reason = objection_of_fp8_cores(problem)) return reason;
   for (const auto& [operand, rows] :
        {std::pair{&problem.lhs, problem.m}, {&problem.rhs, problem.n}}) {
-    if (!operand->k_contiguous()) return "K is not contiguous";
-    if (scale_run(*operand) % kStep != 0) return "a scale's block along K is not a multiple of 128";
     if (!copy_engine_takes(layout_of(*operand, rows, problem.k, 0))) {
       return "a stride is not a multiple of 16 bytes";
     }
@@ -92,7 +82,6 @@ void write_instruction(Source& out, const GemmProblem& problem, int width) {
 }  // namespace
 
 Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
-  if (problem.groups_cut_k) return Declined{"its groups cut K"};
   if (const char* reason = objection(problem)) return Declined{reason};
   const bool promotes = problem.accumulation == Accumulation::kPromoted ||
                         scale_run(problem.lhs) != 0 || scale_run(problem.rhs) != 0;
@@ -122,7 +111,8 @@ Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
   out.integer("kEpilogueUnroll", short_epilogue ? 2 : 1);
   // Eight bf16 results are one store of 16 bytes.
   out.integer("kThreadCols", short_epilogue && problem.n % 8 == 0 ? 8 : 4);
-  out.offset("kLhsPlaneStride", tensors[0].plane_stride);
+  // A single plane's stride is never used, and would make each M a new kernel.
+  out.offset("kLhsPlaneStride", tensors[0].planes > 1 ? tensors[0].plane_stride : 1);
   out.offset("kRhsPlaneStride", tensors[1].plane_stride);
   write_instruction(out, problem, width.instruction);
   out.include("wgmma.cuh");
@@ -132,6 +122,7 @@ Decision plan_wgmma(const GemmProblem& problem, const Hardware& hardware) {
       .zeroed = absmax_results(problem),
       .launches = {{"jax_fp8_wgmma", cluster * std::min<int64_t>(tiling.count, clusters), kThreads,
                     kSharedBytes}},
+      .extents = extents_of(problem, tiling),
       .tensors = tensors,
   };
 }

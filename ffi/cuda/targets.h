@@ -14,7 +14,7 @@ Arguments quantize_operands(const Call& call);
 struct Target {
   const char* name;
   // XLA takes scratch memory back when the handler returns, while a graph would go on using it. So
-  // a target whose plans can have a workspace must stay out of graphs.
+  // a target whose calls can need some, having brought no workspace, must stay out of graphs.
   bool joins_graphs;
   Arguments (*operands)(const Call&);
 };

@@ -11,22 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fp8 import compat, ffi
+from jax_fp8 import compat, cuda, ffi
 from jax_fp8.blocks import broadcast_block, inverse, other_axes, permuted
 from jax_fp8.epilogue import Epilogue
 from jax_fp8.formats import BF16, F32
 from jax_fp8.operand import Operand
+from jax_fp8.primitives import cudnn_attention
 from jax_fp8.primitives.batching import batched_operand, is_batched, to_front
-from jax_fp8.primitives.contraction import Contraction
+from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
-from jax_fp8.primitives.kernel import Call, KernelOp
+from jax_fp8.primitives.kernel import Call, Caller, KernelOp
 from jax_fp8.primitives.quantize import wide_tangent
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
+from jax_fp8.primitives.vector_product import vector_products
 from jax_fp8.scores import ScoreProgram
 
 # The last two axes of the keys and of the values.
 POSITION, DEPTH = -2, -1
+# For each head of the keys. With more, a product needs tensor cores, and the scores take about as
+# much memory as a wide copy of the keys.
+_FEW_ROWS = 16
 
 Multiply = Callable[[Gemm, GemmArgs], Sequence[Array]]
 
@@ -53,6 +58,8 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
     # An export must allow each target by name. A program that asks for neither a cache nor this
     # op may know only of the products' target.
     in_exports: bool = True
+    # What the model wrote for the first product's result. Only an accelerator rounds to it.
+    score_dtype: np.dtype = F32
 
     def result_avals(self, args: AttentionArgs) -> list[Any]:
         query = jax.typeof(args.query)
@@ -70,14 +77,45 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
             return self.reference(device.platform, args)
         narrow = args.value.dtype == BF16 if args.value.is_fp8 else True
         rounds = narrow and self.precision == lax.Precision.DEFAULT
-        dtype = args.value.dtype if rounds else F32
+        weight_dtype = args.value.dtype if rounds else F32
 
         def multiply(op: Gemm, operands: GemmArgs) -> Sequence[Array]:
+            if operands.rhs.is_fp8 and _suits_sums(device, operands):
+                return [_as_sums(device, op.contraction, operands)]
             return op.default(device, operands._replace(rhs=_with_heads_together(device, operands)))
 
-        return self._in_steps(multiply, args, dtype)
+        score_dtype = self._narrow_scores(args) or F32
+        if score_dtype != F32:
+            args = args._replace(query=args.query.astype(score_dtype))
+        return self._in_steps(multiply, args, weight_dtype, score_dtype)
+
+    def _narrow_scores(self, args: AttentionArgs) -> np.dtype | None:
+        """Their dtype, if the model wrote them in 16 bits. In f32 they take twice the memory."""
+        is_as_written = args.key.data.dtype == self.score_dtype != F32
+        return (
+            self.score_dtype if is_as_written and self.precision == lax.Precision.DEFAULT else None
+        )
+
+    def suits_cudnn(self, args: AttentionArgs) -> bool:
+        if compat.is_symbolic(args.query.shape, args.key.shape) or self.gives_logsumexp:
+            return False
+        # If the model's scores were in bf16, so was all that went into them.
+        rounded = [] if self.score_dtype == BF16 else [args.query, *args.biases]
+        return (
+            self.precision == lax.Precision.DEFAULT
+            and all(x.dtype == BF16 for x in (*rounded, args.key, args.value, self))
+            and cudnn_attention.takes(self.scores, args.query, args.key, args.value)
+        )
+
+    def kernel(self, platform: str | None, args: AttentionArgs) -> str | None:
+        if platform == "cuda" and self.suits_cudnn(args) and cuda.uses(cudnn_attention.SHAPE_CLASS):
+            return "cudnn attention"
+        return super().kernel(platform, args)
 
     def on_device(self, device: Device, args: AttentionArgs) -> Sequence[Array]:
+        is_lone_gpu = device.is_alone and cuda.serves(device.capability)
+        if is_lone_gpu and self.kernel("cuda", args):
+            return [cudnn_attention.attend(self.scores, *args)]
         if self.in_exports or not device.is_exporting or device.is_accelerator:
             return super().on_device(device, args)
 
@@ -86,31 +124,35 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
 
         return self._in_steps(multiply, args, F32)
 
-    def _in_steps(self, multiply: Multiply, args: AttentionArgs, weight_dtype: Any) -> list[Array]:
-        products = self._product(multiply, args.query, args.key, DEPTH)
+    def _in_steps(
+        self, multiply: Multiply, args: AttentionArgs, weight_dtype: Any, score_dtype: Any = F32
+    ) -> list[Array]:
+        products = self._product(multiply, args.query, args.key, DEPTH, score_dtype).astype(F32)
         scores = self.scores.evaluate(products, args.biases, args.masks)
         weights, value = jax.nn.softmax(scores), args.value
         if (scales := value.scales) is not None and not scales.varies_along([DEPTH]):
             weights = weights * scales.broadcastable()[..., 0].astype(F32)
             value = value.with_scales(None)
-        mixed = self._product(multiply, weights.astype(weight_dtype), value, POSITION)
+        mixed = self._product(multiply, weights.astype(weight_dtype), value, POSITION, F32)
         results = [mixed.astype(self.dtype)]
         return [*results, jax.nn.logsumexp(scores, -1)] if self.gives_logsumexp else results
 
-    def _product(self, multiply: Multiply, rows: Array, vectors: Operand, summed: int) -> Array:
+    def _product(
+        self, multiply: Multiply, rows: Array, vectors: Operand, summed: int, dtype: np.dtype
+    ) -> Array:
         """Sums the last axis of `rows` against one of the last two of `vectors`."""
         outer = rows.ndim - 1
         heads = tuple(axis for axis in range(outer) if vectors.shape[axis] != 1)
         vectors = vectors.reshape((*permuted(vectors.shape, heads), *vectors.shape[POSITION:]))
         contracting = (outer,), (vectors.ndim + summed,)
         contraction = Contraction(contracting, (heads, tuple(range(len(heads)))), self.precision)
-        op = Gemm(contraction, Epilogue.cast_to(F32))
+        op = Gemm(contraction, Epilogue.cast_to(dtype))
         (product,) = multiply(op, GemmArgs(Operand.of(rows), vectors))
         return lax.transpose(product, inverse((*heads, *other_axes(outer, heads), outer)))
 
-    def request(self, args: AttentionArgs) -> ffi.Request | None:
+    def callers(self, platform: str | None, args: AttentionArgs) -> list[Caller]:
         has_empty_vectors = 0 in (args.key.shape[DEPTH], args.value.shape[DEPTH])
-        return None if has_empty_vectors else super().request(args)
+        return [] if has_empty_vectors else super().callers(platform, args)
 
     def call(self, args: AttentionArgs) -> Call:
         roles: list[tuple[str, Any]] = [("query", args.query)]
@@ -201,11 +243,28 @@ def _readable(x: Operand) -> Operand:
     return x.stored_as(range(x.ndim)) if is_outer else x
 
 
-def _with_heads_together(device: Device, product: GemmArgs) -> Operand:
-    """XLA would widen a cache in order to bring its batch and its heads side by side for a dot.
+def _suits_sums(device: Device, product: GemmArgs) -> bool:
+    rows, heads = math.prod(product.lhs.shape[:-1]), math.prod(product.rhs.shape[:POSITION])
+    is_known = not compat.is_symbolic(product.lhs.shape, product.rhs.shape[:POSITION])
+    return device.is_gpu and device.takes_layouts and is_known and 0 < rows <= _FEW_ROWS * heads
 
-    One row a head needs no dot, and so no copy.
-    """
+
+def _as_sums(device: Device, contraction: Contraction, product: GemmArgs) -> Array:
+    """A dot that XLA gave to cuBLASLt would need a wide copy of the cache."""
+    rows, vectors = (
+        x.transpose((*batch, *contraction.free(side, x.ndim), *summed))
+        for side, x, batch, summed in zip(
+            (LHS, RHS), product.operands, contraction.batch, contraction.contracting, strict=True
+        )
+    )
+    heads, k = vectors.shape[:POSITION], vectors.shape[-1]
+    count = math.prod(rows.shape[len(heads) : -1])
+    sums = vector_products(device, rows.codes().reshape(*heads, count, k), vectors)
+    return sums.reshape(contraction.result_shape(product.operands))
+
+
+def _with_heads_together(device: Device, product: GemmArgs) -> Operand:
+    """XLA would widen a cache in order to bring its batch and its heads side by side for a dot."""
     vectors, heads = product.rhs, range(product.rhs.ndim + POSITION)
     places = vectors.stored_axes(heads)
     are_together = not places or max(places) - min(places) < len(places)

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+import jax
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import mlir
@@ -16,6 +17,11 @@ ACCELERATORS = (*GPUS, "tpu")
 # NVIDIA's compute capabilities, times ten.
 ADA, HOPPER, BLACKWELL = 89, 90, 100
 
+# On these XLA hands a ragged dot in bf16 to hipBLASLt.
+_CHIPS_WITH_GROUPED_BF16 = ("gfx942",)
+# Without it, JAX itself spells a ragged dot as a dense one.
+_RAGGED_INSTRUCTION = "jax_ragged_dot_use_ragged_dot_instruction"
+
 _TRITON_OFF = re.compile(r"--xla_gpu_enable_triton_gemm=(false|0)", re.IGNORECASE)
 
 
@@ -25,18 +31,22 @@ class Device:
 
     platform: str | None
     capability: int | None = None
+    # Whether the program runs on this device alone.
+    is_alone: bool = False
     # XLA cannot compile `lax.scaled_dot` in a program for several devices, or without Triton.
     takes_scaled_dot: bool = False
     # `jax.export` refuses a layout constraint, and XLA gathers a sharded array to meet one.
     takes_layouts: bool = False
     is_exporting: bool = False
+    # ROCm's name for the chip, such as gfx942.
+    chip: str | None = None
 
     @classmethod
     def of(cls, platform: str | None, context: mlir.LoweringRuleContext) -> "Device":
         module = context.module_context
         if module.lowering_parameters.for_export:
             return cls(platform, is_exporting=True)
-        if platform != "cuda":
+        if platform not in GPUS:
             return cls(platform, takes_layouts=True)
         axes = module.axis_context
         count = axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
@@ -44,7 +54,10 @@ class Device:
         # are of it. A CPU has none, and a program can be lowered for CUDA there.
         devices = backend_devices(module, platform)
         generations = {getattr(each, "compute_capability", "") for each in devices}
-        major, _, minor = (generations.pop() if len(generations) == 1 else "").partition(".")
+        generation = generations.pop() if len(generations) == 1 else ""
+        if platform == "rocm":
+            return cls(platform, takes_layouts=True, chip=generation.partition(":")[0] or None)
+        major, _, minor = generation.partition(".")
         if not major.isdigit():
             return cls(platform, takes_layouts=True)
         return cls.nvidia(10 * int(major) + int(minor), count)
@@ -53,8 +66,9 @@ class Device:
     def nvidia(cls, capability: int, count: int = 1) -> "Device":
         """One of the `count` GPUs that a program runs on."""
         has_triton = not _TRITON_OFF.search(os.environ.get("XLA_FLAGS", ""))
+        alone = count == 1
         return cls(
-            "cuda", capability, takes_scaled_dot=count == 1 and has_triton, takes_layouts=True
+            "cuda", capability, alone, takes_scaled_dot=alone and has_triton, takes_layouts=True
         )
 
     @property
@@ -64,6 +78,15 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.platform in GPUS
+
+    @property
+    def multiplies_every_expert(self) -> bool:
+        """Whether `lax.ragged_dot` is known to be a product of every row with every expert."""
+        if not self.is_accelerator:
+            return False
+        if self.platform == "cuda" or not jax.config.values[_RAGGED_INSTRUCTION]:
+            return True
+        return self.chip not in (None, *_CHIPS_WITH_GROUPED_BF16)
 
     def row_major(self, x: Array) -> Array:
         """The array, which a GPU's compiler must keep in this layout if it can be told to."""

@@ -139,8 +139,9 @@ class Dot(Op[DotArgs], name="fp8_dot"):
             quantized = quantized._replace(lhs=lhs, rhs=rhs)
         lhs, rhs = quantized.operands
         blocked = obstacle(self.contraction.precision, lhs.data.dtype, rhs.data.dtype)
-        # XLA's CPU backend multiplies every row by every expert.
-        is_slow_in_xla = self.contraction.grouped and target.device.platform == "cpu"
+        # XLA's CPU backend multiplies every row by every expert too.
+        is_dense = target.device.platform == "cpu" or target.device.multiplies_every_expert
+        is_slow_in_xla = self.contraction.grouped and is_dense
         if (
             lhs.is_fp8 or rhs.is_fp8 or (is_slow_in_xla and self.weight is not None)
         ) and not blocked:

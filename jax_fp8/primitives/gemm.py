@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,16 +13,16 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fp8 import compat, ffi
-from jax_fp8.blocks import broadcast_block, inverse, permuted
+from jax_fp8.blocks import broadcast_block, inverse, other_axes, permuted
 from jax_fp8.epilogue import Epilogue, Result, magnitude_bits
 from jax_fp8.formats import BF16, F32, is_fp8
 from jax_fp8.operand import Operand
 from jax_fp8.precision import allows_quantizing, favours_speed, needs_fp8_operands, precision_name
-from jax_fp8.primitives import kept_casts
+from jax_fp8.primitives import expert_tiles, kept_casts, library_operands
 from jax_fp8.primitives.batching import is_batched, loop_over, to_front
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction, local_group_sizes
 from jax_fp8.primitives.device import Device
-from jax_fp8.primitives.kernel import Call, KernelOp
+from jax_fp8.primitives.kernel import Call, Caller, KernelOp
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
 from jax_fp8.primitives.xla_product import XlaProduct
 
@@ -82,22 +83,69 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         if not device.is_accelerator:
             return self.reference(device.platform, args)
         contraction = self.contraction.replace(out_sharding=None)
+        if self._takes_tiles(device, args):
+            return self.epilogue.evaluate(self._by_tiles(device, args), args.sides)
         if precision_name(contraction.precision) == "BF16_BF16_F32":
             args = args.map_operands(_rounded_to_bf16)
             contraction = contraction.replace(precision=lax.Precision.DEFAULT, promoted=True)
-        is_empty = any(0 in each.shape for each in args.operands)
-        if allows_quantizing(contraction.precision) and not is_empty:
-            # Steps that follow a bf16 product run in bf16, which would round a side's scale.
-            rounds_freely = favours_speed(contraction.precision) or not self.epilogue.steps
-            in_bf16 = self.epilogue.bf16_values > 0 and rounds_freely
+        if allows_quantizing(contraction.precision) and not _is_empty(args):
+            in_bf16 = self._product_dtype() == BF16
             spelling = XlaProduct(device, contraction, args.operands, args.group_sizes, in_bf16)
             if (product := spelling.value()) is not None:
                 return self.epilogue.evaluate(product, args.sides)
         return self.reference(device.platform, args.map_operands(kept_casts.for_dot))
 
-    def widens_operands(self, device: Device, args: GemmArgs) -> bool:
+    def _product_dtype(self) -> np.dtype:
+        """For a product that waits in memory for its epilogue."""
+        # Steps that follow a bf16 product run in bf16, which would round a side's scale.
+        rounds_freely = favours_speed(self.contraction.precision) or not self.epilogue.steps
+        return BF16 if self.epilogue.bf16_values > 0 and rounds_freely else F32
+
+    def _takes_tiles(self, device: Device, args: GemmArgs) -> bool:
+        is_known = not compat.is_symbolic(args.lhs.shape, args.rhs.shape) and not _is_empty(args)
+        return self.contraction.grouped and device.multiplies_every_expert and is_known
+
+    def _by_tiles(self, device: Device, args: GemmArgs) -> Array:
+        assert args.group_sizes is not None
+        contraction = self.contraction
+        if precision_name(contraction.precision) == "BF16_BF16_F32":
+            args = args.map_operands(_rounded_to_bf16)
+        x, experts = (
+            x.transpose((*other_axes(x.ndim, summed), *summed))
+            for x, summed in zip(args.operands, contraction.contracting, strict=True)
+        )
+        multiply = tile_product(
+            device, contraction.precision, contraction.promoted, self._product_dtype()
+        )
+        return expert_tiles.rows_by_experts(device, multiply, x, experts, args.group_sizes)
+
+    def default_needs_shards(self, device: Device, args: GemmArgs) -> bool:
+        """XLA would gather every device's rows into tiles, or a weight after widening it."""
         sides = zip(args.operands, self.contraction.contracting, strict=True)
-        return device.is_gpu and all(x.is_fp8 and x.scale_varies_along(k) for x, k in sides)
+        widens = device.is_gpu and all(x.is_fp8 and x.scale_varies_along(k) for x, k in sides)
+        return widens or self._takes_tiles(device, args)
+
+    def callers(self, platform: str | None, args: GemmArgs) -> list[Caller]:
+        callers, contraction = super().callers(platform, args), self.contraction
+        is_plain = not (contraction.grouped or contraction.batch[LHS] or _is_empty(args))
+        if callers and platform == "cuda" and is_plain and all(x.is_fp8 for x in args.operands):
+            callers.append(self._call_for_cublaslt)
+        return callers
+
+    def _call_for_cublaslt(self, args: GemmArgs) -> Call:
+        """The library takes the bare product. XLA arranges the operands, and runs the epilogue."""
+        contraction = _in_memory_order(self.contraction, args.operands)
+        lhs, rhs = library_operands.as_matrices(contraction, args.operands)
+        of_matrices = contraction.replace(contracting=((1,), (1,)), out_sharding=None)
+        call = Gemm(of_matrices, Epilogue.cast_to(self._product_dtype())).call(GemmArgs(lhs, rhs))
+        shape = contraction.result_shape(args.operands)
+
+        def finish(outputs: Sequence[Array]) -> list[Array]:
+            (padded,) = call.finish(outputs)
+            product = padded[: math.prod(shape) // rhs.shape[0]].reshape(shape)
+            return self.epilogue.evaluate(product, args.sides)
+
+        return call._replace(attributes={**call.attributes, "family": "cublaslt"}, finish=finish)
 
     def _precision_attribute(self, operands: Sequence[Operand]) -> str | None:
         name = precision_name(self.contraction.precision)
@@ -205,6 +253,18 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         (lhs, rhs), factor = self.contraction.without_outer_scale(scaled, args.operands)
         (product,) = self.bare().bind(GemmArgs(lhs, rhs, args.group_sizes))
         return self.epilogue.evaluate(product * factor, args.sides)
+
+
+def tile_product(
+    device: Device, precision: Any, promoted: bool, dtype: np.dtype
+) -> expert_tiles.Multiply:
+    contraction = Contraction(((2,), (2,)), ((0,), (0,)), precision, promoted=promoted)
+    op = Gemm(contraction, Epilogue.cast_to(dtype))
+    return lambda lhs, rhs: op.default(device, GemmArgs(lhs, rhs))[0]
+
+
+def _is_empty(args: GemmArgs) -> bool:
+    return any(0 in each.shape for each in args.operands)
 
 
 def _in_memory_order(contraction: Contraction, operands: Sequence[Operand]) -> Contraction:

@@ -1,13 +1,13 @@
 """Ops that have an FFI target, and plain JAX for wherever that target has no kernel."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
-from jax_fp8 import compat, ffi
+from jax_fp8 import compat, cuda, ffi
 from jax_fp8.primitives import partitioning
 from jax_fp8.primitives.base import Args, Op, Target
 from jax_fp8.primitives.device import Device
@@ -30,10 +30,16 @@ class Call(NamedTuple):
         attributes = {"version": ffi.VERSION, **self.attributes}
         return ffi.Request(self.target, operands, tuple(self.results), attributes)
 
-    def run(self) -> Sequence[Array]:
+    def run(self, platform: str | None) -> Sequence[Array]:
+        request = self.request()
+        if platform == "cuda":
+            request = cuda.pinned(request)
         aliases = {0: 0} if self.in_place else None
-        function = jax.ffi.ffi_call(self.target, self.results, input_output_aliases=aliases)
-        return self.finish(function(*self.operands, **self.request().attributes))
+        function = jax.ffi.ffi_call(self.target, request.results, input_output_aliases=aliases)
+        return self.finish(function(*self.operands, **request.attributes)[: len(self.results)])
+
+
+Caller = Callable[[Any], Call]
 
 
 class KernelOp(Op[Args]):
@@ -45,8 +51,8 @@ class KernelOp(Op[Args]):
         """The op in plain JAX as it suits the device, which runs wherever no kernel does."""
         return self.reference(device.platform, args)
 
-    def widens_operands(self, device: Device, args: Args) -> bool:
-        """Whether the default dequantizes operands that a recipe has quantized."""
+    def default_needs_shards(self, device: Device, args: Args) -> bool:
+        """Whether XLA would send too much between devices if it partitioned the default itself."""
         return False
 
     @abstractmethod
@@ -63,22 +69,36 @@ class KernelOp(Op[Args]):
 
     def on_device(self, device: Device, args: Args) -> Sequence[Array]:
         """The kernel if the device has one for this call, and else the default."""
-        if self.kernel(device.platform, args) is None:
-            return self.default(device, args)
-        return self.call(args).run()
+        if device.platform != "cuda" or cuda.serves(device.capability):
+            for caller, _ in self._kernels(device.platform, args):
+                return caller(args).run(device.platform)
+        return self.default(device, args)
+
+    def callers(self, platform: str | None, args: Args) -> list[Caller]:
+        """The ways to call a target, best first. No kernel takes symbolic shapes."""
+        is_symbolic = compat.is_symbolic(*(x.shape for x in jax.tree.leaves(args)))
+        return [] if is_symbolic else [self.call]
+
+    def requests(self, platform: str | None, args: Args) -> list[ffi.Request]:
+        return [_request_of(caller, args) for caller in self.callers(platform, args)]
 
     def request(self, args: Args) -> ffi.Request | None:
-        """None for symbolic shapes, which no kernel takes."""
-        if compat.is_symbolic(*(x.shape for x in jax.tree.leaves(args))):
-            return None
-        requests = []
-        jax.eval_shape(lambda args: requests.append(self.call(args).request()), args)
-        return requests[0]
+        return next(iter(self.requests(None, args)), None)
 
     def kernel(self, platform: str | None, args: Args) -> str | None:
         """The name of the kernel that would run."""
-        request = self.request(args)
-        return None if request is None else request.kernel(platform)
+        return next((name for _, name in self._kernels(platform, args)), None)
+
+    def _kernels(self, platform: str | None, args: Args) -> Iterator[tuple[Caller, str]]:
+        for caller in self.callers(platform, args):
+            if (name := _request_of(caller, args).kernel(platform)) is not None:
+                yield caller, name
 
     def lower(self, target: Target, args: Args) -> Sequence[Array]:
         return partitioning.lower(self, target, args)
+
+
+def _request_of(caller: Caller, args: Any) -> ffi.Request:
+    requests = []
+    jax.eval_shape(lambda args: requests.append(caller(args).request()), args)
+    return requests[0]

@@ -25,7 +25,8 @@ def ready_for_custom_partitioning(context: Any, platform: str | None) -> Iterato
     """
     module, keepalives = context.module_context, _Keepalives()
     axes = module.axis_context
-    if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
+    # JAX's call to cuDNN uses it on one device too.
+    if not isinstance(axes, mlir.ShardingContext) or (axes.num_devices == 1 and platform != "cuda"):
         yield context
         return
     if axes.device_assignment is None:

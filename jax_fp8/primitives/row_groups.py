@@ -20,10 +20,11 @@ from jax_fp8.epilogue import Epilogue, magnitude_bits
 from jax_fp8.formats import BF16, F32
 from jax_fp8.operand import Operand
 from jax_fp8.precision import favours_speed, precision_name
-from jax_fp8.primitives import kept_casts
+from jax_fp8.primitives import expert_tiles, kept_casts
 from jax_fp8.primitives.batching import loop_over
 from jax_fp8.primitives.contraction import local_group_sizes
 from jax_fp8.primitives.device import Device
+from jax_fp8.primitives.gemm import tile_product
 from jax_fp8.primitives.kernel import Call, KernelOp
 from jax_fp8.primitives.quantize import Quantize, scale_from_absmax
 from jax_fp8.primitives.reduce import grid_aval, reduce_blocks
@@ -188,9 +189,11 @@ class GroupGemm(KernelOp[GroupGemmArgs], name="fp8_group_gemm"):
         return [_plain(wide, rows, lax.Precision.HIGHEST).astype(self.dtype)]
 
     def default(self, device: Device, args: GroupGemmArgs) -> Sequence[Array]:
-        """A bf16 product. Scales of whole groups follow it, and the others are rounded into it."""
+        """Scales of whole groups follow the product. The others go into its operands."""
         is_narrow = all(x.is_fp8 or x.data.dtype == BF16 for x in args.operands)
-        if not (device.is_accelerator and is_narrow and favours_speed(self.precision)):
+        is_fast = device.is_accelerator and is_narrow and favours_speed(self.precision)
+        takes_tiles = self.default_needs_shards(device, args)
+        if not (is_fast or takes_tiles):
             return self.reference(device.platform, args)
         rows, arrays, factors = _Rows.all_of(args.lhs, args.group_sizes), [], []
         for x, other_axis in zip(map(kept_casts.for_loop, args.operands), (2, 1), strict=True):
@@ -198,9 +201,23 @@ class GroupGemm(KernelOp[GroupGemmArgs], name="fp8_group_gemm"):
                 by_group = Blocks(x.scale, (1, x.block[1]), (len(x.scale), x.shape[1]))
                 factors.append(jnp.expand_dims(by_group.broadcastable().astype(F32), other_axis))
                 x = x.with_scales(None)
-            arrays.append(rows.scale_of_each(x).widened().astype(BF16))
-        product = _plain(arrays, rows, lax.Precision.DEFAULT)
+            if x.scale is None:
+                arrays.append(x.codes())
+            else:
+                arrays.append(rows.scale_of_each(x).widened().astype(BF16 if is_fast else F32))
+        if takes_tiles:
+            precision = lax.Precision.DEFAULT if is_fast else lax.Precision.HIGHEST
+            dtype = BF16 if is_fast and self.dtype == BF16 else F32
+            multiply = tile_product(device, precision, True, dtype)
+            product = expert_tiles.along_rows(multiply, arrays, args.group_sizes).astype(F32)
+        else:
+            product = _plain([x.astype(BF16) for x in arrays], rows, lax.Precision.DEFAULT)
         return [functools.reduce(jnp.multiply, factors, product).astype(self.dtype)]
+
+    def default_needs_shards(self, device: Device, args: GroupGemmArgs) -> bool:
+        """Tiles do, as XLA would gather every device's rows into them."""
+        shape = (*args.group_sizes.shape, *args.lhs.shape, *args.rhs.shape)
+        return device.multiplies_every_expert and not compat.is_symbolic(shape) and 0 not in shape
 
     def call(self, args: GroupGemmArgs) -> Call:
         roles = [("group_sizes", args.group_sizes)]

@@ -121,11 +121,16 @@ class XlaProduct:
     def _suits_cublas(self) -> bool:
         """Whether it is a plain FP8 matrix product, which this GPU multiplies without widening."""
         dtypes = {x.data.dtype for x in self.operands}
+        if self.contraction.grouped or self._is_symbolic():
+            return False
+        sizes = *self._sizes(LHS)[1:], self._sizes(RHS)[1]
+        # XLA pads a single product to multiples of 16, but not a batch of them.
+        is_even = not self.contraction.batch[LHS] or all(size % 16 == 0 for size in sizes)
         return (
             self.device.at_least(ADA)
             and dtypes in ({E4M3FN}, _OCP)
-            and not (self.contraction.grouped or self.contraction.batch[LHS] or self._is_symbolic())
-            and min(self._rows(), self._sizes(LHS)[2]) > _FEW_ROWS
+            and is_even
+            and min(sizes) > _FEW_ROWS
         )
 
     def _has_native_mxfp8(self) -> bool:
@@ -171,7 +176,7 @@ class XlaProduct:
         if wide:
             common = F32 if len(wide) > 1 else wide.pop()
             if axes.grouped and common == F32 and self._may_round():
-                # XLA copies the rows once for each expert, which in f32 takes twice the memory.
+                # ROCm's grouped kernel has no f32, and a dense product copies it for each expert.
                 return self._bf16_product([self._bf16_terms(x) for x in arrays], F32)
             widened = [x.astype(common) for x in arrays]
             return self._wide_dot(axes, widened, dtype if common == BF16 else F32)
@@ -183,7 +188,7 @@ class XlaProduct:
             return axes.plain(lhs, rhs, None, F32 if needs_fp8_operands(axes.precision) else dtype)
         if stays_fp8 and not self._promotes():
             return axes.replace(precision=lax.Precision.DEFAULT).plain(lhs, rhs, None, dtype)
-        if self._suits_cublas() and not axes.batch[LHS]:
+        if self._suits_cublas() and axes == self.contraction:
             # XLA's own FP8 kernels ignore the precision, and never promote. This algorithm sends
             # the product to cuBLASLt, which does. It fails to compile if cuBLASLt cannot take it.
             promoted = axes.replace(precision=lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32)

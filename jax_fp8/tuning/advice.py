@@ -60,6 +60,5 @@ def on_call(request: Request) -> str:
             if each.shape_class == plan["class"] and each.fault:
                 return f"{_TUNE} found a fault in our kernel ({each.fault})"
             if each.shape_class == plan["class"] and not each.won:
-                speed = each.default_seconds / each.seconds
-                return f"{_TUNE} measured our kernel at {speed:.2f} times its speed"
+                return f"{_TUNE} measured our kernel at {each.speed:.2f} times its speed"
     return ""

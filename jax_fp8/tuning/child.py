@@ -1,5 +1,6 @@
 """All of `tune` that touches the GPU. Tasks arrive pickled on stdin."""
 
+import functools
 import os
 import pickle
 import statistics
@@ -17,8 +18,10 @@ from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
 from jax_fp8.formats import F32
 from jax_fp8.primitives.device import Device
+from jax_fp8.primitives.kernel import KernelOp
 from jax_fp8.tuning.process import report
-from jax_fp8.tuning.trials import Case, Trial
+from jax_fp8.tuning.steps import Step, relative_error
+from jax_fp8.tuning.trial import Case, Trial
 
 REPEATS = 48
 # One timed call runs this many cases, each on its own arrays, so that no weight stays in L2.
@@ -40,33 +43,56 @@ def survey(trials: Sequence[Trial]) -> dict[str, Any]:
     """The machine, and each trial's class if it can run here."""
     gpu()
     machine, (_, architecture, multiprocessors) = cuda.machine(), backend.devices()[0]
-    classes = [trial.shape_class(architecture, multiprocessors) for trial in trials]
+    classes = [
+        trial.shape_class(architecture, multiprocessors)
+        if trial.family != "cublaslt" or cuda.has_cublaslt()
+        else None
+        for trial in trials
+    ]
     return {"machine": vars(machine), "classes": classes}
 
 
 def run_trial(trial: Trial) -> dict[str, Any]:
     """The fields of its Finding."""
-    device, cases = gpu(), trial.cases()
     report(stage="checking")
     os.environ["JAX_FP8_CUDA"] = trial.choice
-    kernel = cases[0].op.kernel("cuda", cases[0].args)
+    device, cases = gpu(), trial.cases()
+    kernels = [op.kernel("cuda", args) or "" for op, args in cases]
+    if not all(name.startswith(trial.family) for name in kernels):
+        return {"fault": "failed: no kernel of the family takes its shapes"}
     args = jax.device_put(trial.fill(cases[0], "normal"))
     stock = _over_copies(*trial.in_bf16(cases[0], args))
     for case in cases:
         if fault := _check(trial, case, stock):
-            return {"kernel": kernel, "fault": fault}
+            return {"kernel": kernels[0], "fault": fault}
 
     report(stage="timing")
     op = cases[0].op
     rivals = {
-        "seconds": _over_copies(lambda args: op.call(args).run(), args),
+        "seconds": _over_copies(_on_kernel(op), args),
         "default_seconds": _over_copies(lambda args: op.default(device, args), args),
         "bf16_seconds": stock,
     }
-    # They take turns, so that a falling clock slows them alike. The first round compiles.
+    return {"kernel": kernels[0], **{name: s / COPIES for name, s in _timed(rivals).items()}}
+
+
+def run_step(step: Step) -> dict[str, Any]:
+    """As a user's program would run it."""
+    report(stage="timing")
+    os.environ["JAX_FP8_CUDA"] = "auto"
+    ours, stock = step.runs()
+    error = float(relative_error(ours(), stock()))
+    return {"error": error, **_timed({"seconds": ours, "bf16_seconds": stock})}
+
+
+def _on_kernel(op: KernelOp) -> Callable[[Any], Sequence[Array]]:
+    return functools.partial(op.on_device, gpu())
+
+
+def _timed(rivals: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """They take turns, so that a falling clock slows them alike. The first round compiles."""
     rounds = [{name: seconds(run) for name, run in rivals.items()} for _ in range(1 + ROUNDS)]
-    times = {name: statistics.median(each[name] for each in rounds[1:]) for name in rivals}
-    return {"kernel": kernel, **{name: each / COPIES for name, each in times.items()}}
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in rivals}
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -95,8 +121,7 @@ def _check(trial: Trial, case: Case, load: Callable[[], object]) -> str:
     on_host = [trial.fill(case, "integers"), trial.fill(case, "codes")]
     inputs = jax.device_put(on_host)
     expected = [jax.device_put(jax.device_get(trial.expected(case, args))) for args in inputs]
-    kernel = jax.jit(lambda args: case.op.call(args).run())
-    launched, counts = sum(backend.launches().values()), []
+    kernel, counts = jax.jit(_on_kernel(case.op)), []
     for repeat in range(REPEATS):
         # Nothing waits. So a run follows another at once, or follows other work that has heated
         # the chip and emptied its caches, or competes with a copy from the host.
@@ -106,19 +131,23 @@ def _check(trial: Trial, case: Case, load: Callable[[], object]) -> str:
             inputs[1 - repeat % 2] = jax.device_put(on_host[1 - repeat % 2])
         counts.append(_count_wrong(kernel(inputs[repeat % 2]), expected[repeat % 2]))
     wrong = np.array(jax.device_get(counts))
-    if sum(backend.launches().values()) == launched:
-        return "failed: no kernel of ours ran"
     if not wrong.any():
         return ""
     shape = " by ".join(map(str, expected[0][0].shape))
     return f"wrong: up to {wrong.max()} of {shape}, in {np.count_nonzero(wrong)} of {REPEATS} runs"
 
 
+def _answer(task: Any) -> dict[str, Any]:
+    if isinstance(task, Trial):
+        return run_trial(task)
+    return run_step(task) if isinstance(task, Step) else survey(task)
+
+
 def main() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
         task = pickle.load(sys.stdin.buffer)
         try:
-            answer = run_trial(task) if isinstance(task, Trial) else survey(task)
+            answer = _answer(task)
         except Exception as error:
             cause = " ".join(str(error).split()) or type(error).__name__
             answer = {"fault": f"failed: {cause[:300]}"}

@@ -5,74 +5,25 @@ kernel then equals the reference, and no tolerance can hide a race.
 """
 
 import dataclasses
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fp8._native import cuda as backend
 from jax_fp8.blocks import Block, Shape, grid_shape
 from jax_fp8.epilogue import PRODUCT, Epilogue, Result
 from jax_fp8.formats import BF16, E4M3FN, E5M2, E8M0, F32
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.contraction import Contraction
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
-from jax_fp8.primitives.kernel import KernelOp
 from jax_fp8.primitives.quantize import Quantize
 from jax_fp8.primitives.reduce import Reduce, ReduceArgs
-
-# "integers" fill every place, and "codes" use every code. "normal" is for timing, since a GPU's
-# clock depends on how many bits toggle.
-Data = Literal["integers", "codes", "normal"]
-
-
-class Case(NamedTuple):
-    """An op, and its record of arguments as shapes."""
-
-    op: KernelOp
-    args: Any
-
-
-class Trial(ABC):
-    """One family on one class of shapes."""
-
-    family: str
-
-    @abstractmethod
-    def cases(self) -> list[Case]:
-        """All are checked, and the first is timed."""
-
-    @abstractmethod
-    def fill(self, case: Case, data: Data) -> Any:
-        """The case's arguments, in NumPy."""
-
-    @abstractmethod
-    def in_bf16(self, case: Case, args: Any) -> tuple[Callable[[Any], Any], Any]:
-        """What stock JAX would do in its place with no FP8, and the argument for that."""
-
-    def expected(self, case: Case, args: Any) -> Sequence[Array]:
-        """The reference, on the CPU, whose division rounds as the kernels' does."""
-        reference = jax.jit(lambda args: case.op.reference("cpu", args))
-        return reference(jax.device_put(args, jax.devices("cpu")[0]))
-
-    @property
-    def choice(self) -> str:
-        """The value of JAX_FP8_CUDA that selects the family."""
-        return "wgmma" if self.family == "wgmma" else "mma"
-
-    def shape_class(self, architecture: int, multiprocessors: int, case: int = 0) -> str | None:
-        """None if the family does not run on such a GPU."""
-        if architecture < 80 or (self.family == "wgmma" and architecture != 90):
-            return None
-        op, args = self.cases()[case]
-        request = op.request(args)
-        assert request is not None
-        return backend.plan(request.describe(), self.choice, architecture, multiprocessors)["class"]
+from jax_fp8.tuning.attention_trial import ManyRows
+from jax_fp8.tuning.trial import Case, Data, Trial
 
 
 def _draw(rng: np.random.Generator, values: np.ndarray, shape: Shape) -> np.ndarray:
@@ -121,10 +72,11 @@ class Product(Trial):
 
     def cases(self) -> list[Case]:
         timed = self._case(self.rows[0], self.n, self.k, E4M3FN, Epilogue.cast_to(BF16))
-        # One width is odd, and the other can be stored in vectors.
+        # One width is odd, and the other can be stored in vectors. cuBLASLt takes no odd width.
+        extras = (16, 48) if self.family == "cublaslt" else (7, 8)
         return [timed] + [
-            self._case(m, self.n // 2 + 7 + i, self.k // 2 + 96, E5M2, _BIAS_AND_RELU)
-            for i, m in enumerate(self.rows[1:])
+            self._case(m, self.n // 2 + extra, self.k // 2 + 96, E5M2, _BIAS_AND_RELU)
+            for m, extra in zip(self.rows[1:], extras, strict=False)
         ]
 
     def _case(self, m: int, n: int, k: int, lhs_dtype: np.dtype, epilogue: Epilogue) -> Case:
@@ -258,6 +210,11 @@ def _of_experts(trial: Product) -> Product:
 
 
 TRIALS: tuple[Trial, ...] = (
+    Product("cublaslt", MANY, TILES, BLOCKS),
+    Product("cublaslt", SOME, TILES, BLOCKS),
+    Product("cublaslt", MANY, TILES, TILES),
+    Product("cublaslt", MANY, ROWS, ROWS, promoted=True),
+    ManyRows(),
     Product("wgmma", MANY, TILES, BLOCKS),
     Product("wgmma", SOME, TILES, BLOCKS),
     Product("wgmma", MANY, TILES, TILES),

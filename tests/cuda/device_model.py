@@ -30,6 +30,8 @@ class Controls(ctypes.Structure):
         ("graph_replays", ctypes.c_int),
         ("second_multiprocessors", ctypes.c_int),
         ("context_calls", ctypes.c_int),
+        ("cublas_version", ctypes.c_int),
+        ("cublas_declines", ctypes.c_int),
         ("ticks", ctypes.c_int64),
         ("find", ctypes.c_char * 128),
         ("replacement", ctypes.c_char * 128),
@@ -37,7 +39,7 @@ class Controls(ctypes.Structure):
 
 
 def build(folder):
-    """The path of one library that stands in for both the driver and NVRTC."""
+    """The path of one library that stands in for the driver, NVRTC and cuBLASLt."""
     path = str(folder / "libmodel.so")
     whole = folder / "model.cc"  # As one unit, it compiles in a third of the time.
     whole.write_text("".join(f'#include "{each}"\n' for each in sorted(FOLDER.glob("*.cc"))))
@@ -66,9 +68,15 @@ class Model:
         ctypes.memmove(ctypes.byref(self.controls), self._defaults, len(self._defaults))
         self.restart()
 
-    def restart(self, cache="", winners=()):
+    def restart(self, cache="", winners=(), cache_bytes=2**30, driver=None, find_nvrtc=None):
         """As a new process would: with nothing in memory."""
-        backend.configure(self.path, lambda: self.path, str(cache), lambda: set(winners))
+        finders = find_nvrtc or self.find, self.find
+        backend.configure(
+            driver or self.path, *finders, str(cache), cache_bytes, lambda: set(winners)
+        )
+
+    def find(self):
+        return self.path
 
     def plant_fault(self, find, replacement):
         """Edits the source of the kernels that are compiled from now on."""

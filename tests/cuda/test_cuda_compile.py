@@ -95,7 +95,7 @@ ON_HOPPER = {
 
 
 def compile_log(family, case, architecture):
-    choice = "wgmma" if architecture == 90 else "mma"
+    choice = family if family == "cublaslt" else "wgmma" if architecture == 90 else "mma"
     plan = backend.plan(
         case.request.describe(), choice, architecture, MULTIPROCESSORS[architecture]
     )
@@ -130,7 +130,11 @@ def test_variants(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.shape_class(90, 132))
+@pytest.mark.parametrize(
+    "trial",
+    [each for each in TRIALS if each.family != "cudnn"],
+    ids=lambda trial: trial.shape_class(90, 132),
+)
 def test_the_kernels_that_tune_times(trial):
     op, args = trial.cases()[0]
     compile_log(trial.family, Case(op.request(args), []), 90)

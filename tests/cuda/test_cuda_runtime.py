@@ -14,7 +14,17 @@ import pytest
 
 from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
-from tests.cuda.cases import BF16, E4M3, F32, gemm_case, operand, product, reduce_case
+from tests.cuda.cases import (
+    BF16,
+    E4M3,
+    F32,
+    Case,
+    gemm_case,
+    operand,
+    product,
+    quantize_case,
+    reduce_case,
+)
 from tests.cuda.device_model import COMPILER
 from tests.support import run_python
 
@@ -63,18 +73,31 @@ def test_the_choice_limits_the_families(model, monkeypatch):
     monkeypatch.setenv("JAX_FP8_CUDA", "mma")
     model.run(LARGE, "mma")
     monkeypatch.setenv("JAX_FP8_CUDA", "fast")
-    with pytest.raises(ValueError, match="must be auto, off, mma or wgmma, not 'fast'"):
+    with pytest.raises(
+        ValueError, match="must be auto, off, cublaslt, cudnn, mma or wgmma, not 'fast'"
+    ):
         cuda.kernel_for(LARGE.request)
 
 
+def test_a_call_keeps_its_family_whatever_the_environment_says(model, monkeypatch):
+    monkeypatch.setenv("JAX_FP8_CUDA", "mma")
+    request = cuda.pinned(LARGE.request)
+    for choice in "off", "wgmma", "nonsense":
+        monkeypatch.setenv("JAX_FP8_CUDA", choice)
+        model.run(Case(request, LARGE.operands), "mma")
+    unknown = request._replace(attributes={**request.attributes, "family": "fast"})
+    with pytest.raises(jax.errors.JaxRuntimeError, match="unknown family 'fast'"):
+        model.run(Case(unknown, LARGE.operands), "mma")
+
+
 def without_driver(model, monkeypatch):
-    backend.configure("libabsent.so", lambda: model.path, "", lambda: {SMALL_CLASS})
+    model.restart(winners=[SMALL_CLASS], driver="libabsent.so")
 
 
 def without_nvrtc(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
     monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))  # Another test's is loaded.
-    backend.configure(model.path, cuda._find_nvrtc, "", lambda: {SMALL_CLASS})
+    model.restart(winners=[SMALL_CLASS], find_nvrtc=cuda._find_nvrtc)
 
 
 def with_old_driver(model, monkeypatch):
@@ -127,7 +150,8 @@ def test_an_invalid_call_is_an_error(model):
 
 
 def test_status(model):
-    assert cuda.status() == "Model, sm_90, driver for CUDA 13.0; NVRTC 13.0; JAX_FP8_CUDA=wgmma"
+    libraries = "driver for CUDA 13.0; NVRTC 13.0; cuBLASLt 13.1"
+    assert cuda.status() == f"Model, sm_90, {libraries}; JAX_FP8_CUDA=wgmma"
     without_driver(model, None)
     assert cuda.status().startswith("no GPU (cannot load the CUDA driver")
 
@@ -138,6 +162,24 @@ def test_a_kernel_compiles_once_and_loads_once_a_device(model):
         check_small(model)
     assert (model.controls.compiles, model.controls.module_loads) == (1, 2)
     assert backend.launches() == {"mma 8x16 split 1": 4}
+
+
+@pytest.mark.parametrize(("kernel", "rows"), [("mma", (17, 23, 31)), ("wgmma", (130, 201, 255))])
+def test_one_compile_serves_many_numbers_of_rows(model, kernel, rows):
+    for m in rows:
+        lhs = operand("mk", (m, 32), E4M3, (1, 0))
+        np.testing.assert_array_equal(model.run(gemm_case(lhs, RHS), kernel)[0], product(lhs, RHS))
+    assert model.controls.compiles == 1
+
+
+def test_so_it_does_for_quantizing_and_reducing_rows(model):
+    for m in 5, 18, 301:
+        x = np.tile(np.arange(1, m + 1, dtype=F32)[:, None], 256)
+        _, scale = model.run(quantize_case(x, E4M3, (1, 128)), "quantize")
+        np.testing.assert_allclose(scale * 448, x[:, :2], rtol=2.0**-22)
+        (largest,) = model.run(reduce_case(x.astype(BF16), "max", (1, 0)), "reduce")
+        np.testing.assert_array_equal(largest, x[:, :1].astype(BF16))
+    assert model.controls.compiles == 2
 
 
 def test_only_the_first_initialize_stage_calls_the_driver(model):
@@ -184,6 +226,21 @@ def test_the_disk_cache_outlives_the_process(model, tmp_path):
         file.write_bytes(damaged)
         assert [compiles_after_restart(), compiles_after_restart()] == [1, 0]
     assert list((tmp_path / "cache").iterdir()) == [file]
+
+
+@pytest.mark.slow
+def test_a_full_disk_cache_loses_the_kernel_that_was_used_longest_ago(model, tmp_path):
+    def compiles(columns, cache_bytes=2**30):
+        model.controls.compiles = 0
+        model.restart(cache=tmp_path, cache_bytes=cache_bytes)
+        cuda.kernel_for(gemm_case(LHS, operand("nk", (columns, 32), E4M3, (1, 0))).request)
+        return model.controls.compiles
+
+    assert [compiles(3), compiles(5), compiles(3)] == [1, 1, 0]
+    room = sum(each.stat().st_size for each in tmp_path.iterdir()) * 5 // 4
+    (tmp_path / "notes.txt").write_bytes(bytes(2 * room))
+    assert [compiles(n, room) for n in (7, 3, 7, 5)] == [1, 0, 0, 1]
+    assert (tmp_path / "notes.txt").exists()
 
 
 def test_each_architecture_has_its_own_cache_entry(model, monkeypatch, tmp_path):

@@ -15,14 +15,16 @@ from jax_fp8 import cuda, verdict
 from jax_fp8.__main__ import main
 from jax_fp8._native import cuda as backend
 from jax_fp8.rewriter import reporting
-from jax_fp8.tuning import advice
-from jax_fp8.tuning.command import tune
+from jax_fp8.tuning import advice, command
+from jax_fp8.tuning.process import Child
+from jax_fp8.tuning.steps import Decoding, Sizes, Training
 from jax_fp8.tuning.trials import BLOCKS, ROWS, TILES, TRIALS, Product, Quantization, Reduction
 from jax_fp8.verdict import Finding, Verdict
 from tests.support import BF16, E4M3FN, F32
 
 MMA = Product("mma", (5,), None, ROWS, n=16, k=64)
 MMA_CLASS = "mma: bf16 by FP8, row scales, 2 to 32 rows, small"
+BLOCKWISE = Product("cublaslt", (40, 35), TILES, BLOCKS, n=32, k=256)
 REDUCE = Reduction("max", ROWS, (8, 64))
 
 
@@ -34,7 +36,7 @@ def gpu(model, monkeypatch, tmp_path):
     monkeypatch.chdir(Path(__file__).parents[2])
 
     def restart():
-        cuda.configure(model.path, lambda: model.path)
+        cuda.configure(model.path, model.find, model.find)
 
     restart()
     return restart
@@ -42,6 +44,10 @@ def gpu(model, monkeypatch, tmp_path):
 
 def child(model, fault="none"):
     return sys.executable, "-m", "tests.cuda.tune_child", model.path, fault
+
+
+def tune(*args, steps=(), **options):
+    return command.tune(*args, steps=steps, **options)
 
 
 def kernel_of(trial):
@@ -66,16 +72,37 @@ def test_right_and_fast_kernels_are_used(model, gpu, capsys):
         dataclasses.replace(MMA, rows=(5, 9), k_major_rhs=True),
         Reduction("sum", (None, 1), (16, 32)),
         Quantization((8, 1), (1, 0), (16, 32)),
+        BLOCKWISE,
     ]
-    assert [kernel_of(each) for each in trials] == [None] * 4
+    assert [kernel_of(each) for each in trials] == [None] * 5
     assert tune(trials, child(model)) == 0
     table, progress = capsys.readouterr()
-    assert "[4/4] quantize: bf16 to FP8, tiles along columns, transposed, small: used" in progress
+    assert "[4/5] quantize: bf16 to FP8, tiles along columns, transposed, small: right" in progress
     assert "Model, 4 SMs; libmodel.so for CUDA 13.0; NVRTC 13.0" in table
-    assert len(re.findall(r"(\| +[\d.]+ +){3}\| used +\|\n", table)) == 4
+    assert len(re.findall(r"(\| +[\d.]+ +){3}\| used +\|\n", table)) == 5
     gpu()
     assert [kernel_of(each).split()[0] for each in trials] == [each.family for each in trials]
     assert kernel_of(MMA) is None  # Its class was not tried.
+
+
+@pytest.mark.slow
+def test_the_report_ends_with_whole_steps(model, gpu, capsys):
+    sizes = Sizes(128, 256, 1)
+    steps = Training("rowwise", 64, sizes), Decoding(2, 16, 1, sizes), Training("unknown", 8, sizes)
+    assert tune([REDUCE], child(model), steps=steps) == 1
+    *_, training, decoding, failed = capsys.readouterr().out.splitlines()
+    for line, name in (training, "Gradients"), (decoding, "Decoding"):
+        assert name in line and 0.01 < float(line.split("|")[-2]) < 0.1
+    assert "failed: unknown recipe" in failed
+
+
+@pytest.mark.parametrize(("visible", "seen"), [(None, "1"), ("GPU-a,GPU-b", "GPU-b"), ("3", "")])
+def test_a_child_sees_only_the_chosen_gpu(monkeypatch, visible, seen):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    script = "import os, sys; sys.exit('<' + os.getenv('CUDA_VISIBLE_DEVICES') + '>')"
+    assert f"<{seen}>" in Child([sys.executable, "-c", script], 1).ask(None, 60)["fault"]
 
 
 @pytest.mark.slow
@@ -137,7 +164,10 @@ def test_each_trial_has_a_class_of_its_own_and_checks_only_that():
     names = [each.pop() for each in classes]
     assert len(set(names)) == len(TRIALS) and not any("small" in name for name in names)
     assert [name.partition(":")[0] for name in names] == [each.family for each in TRIALS]
-    assert {each.family for each in TRIALS if not each.shape_class(100, 148)} == {"wgmma"}
+    assert {each.family for each in TRIALS if not each.shape_class(100, 148)} == {
+        "cublaslt",
+        "wgmma",
+    }
 
 
 def test_a_kernel_must_win_by_the_margin(gpu):
@@ -159,6 +189,7 @@ def test_a_named_family_ignores_the_verdict(gpu, monkeypatch):
         ("gpu", "this GPU has no verdict"),
         ("driver", "stale, as the driver changed"),
         ("nvrtc", "stale, as the NVRTC changed"),
+        ("cublaslt", "stale, as the cuBLASLt changed"),
         ("kernels", "stale, as the kernels changed"),
     ],
 )
@@ -203,12 +234,12 @@ def test_the_digest_covers_every_kernel_and_planner():
     assert backend.source_digest() == digest
 
 
-def test_the_old_table_of_families_follows_the_verdict_and_warns(gpu):
-    save(timed(MMA_CLASS, 2), timed("reduce: sums of FP8, whole", 0.5))
-    with pytest.warns(FutureWarning, match="tune"):
-        flags = cuda.PASSED_ON_HARDWARE
-    assert flags == {"wgmma": False, "mma": True, "reduce": False, "quantize": False}
-    assert not hasattr(cuda, "absent")
+def test_the_faster_of_two_families_is_used(gpu):
+    shapes = "FP8 by FP8, block scales, 33 to 1024 rows, small"
+    for seconds, family in (0.9, "cublaslt"), (1.1, "wgmma"):
+        save(Finding(f"cublaslt: {shapes}", "", "", seconds, 2, 2), timed(f"wgmma: {shapes}", 2))
+        gpu()
+        assert kernel_of(BLOCKWISE).startswith(family)
 
 
 def test_explain_says_what_tune_could_gain_or_what_it_found(gpu, monkeypatch):

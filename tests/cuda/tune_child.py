@@ -40,9 +40,19 @@ def main(library, fault):
     jax.config.update("jax_platforms", "cpu")
     model = Model(library)
     model.plant_fault(*FAULTS[fault])
-    cuda.configure(library, lambda: library)
+    cuda.configure(library, model.find, model.find)
     ffi_call = jax.ffi.ffi_call
-    jax.ffi.ffi_call = lambda target, *args, **kwargs: ffi_call(f"model_{target}", *args, **kwargs)
+
+    def routed(target, *args, **options):
+        """A call for CUDA names its family. Whole steps run on the CPU's kernels."""
+
+        def call(*operands, **attributes):
+            name = f"model_{target}" if "family" in attributes else target
+            return ffi_call(name, *args, **options)(*operands, **attributes)
+
+        return call
+
+    jax.ffi.ffi_call = routed
     child.gpu = lambda: Device.nvidia(80)
     child.seconds = functools.partial(model_seconds, model)
     child.REPEATS, child.COPIES, child.ROUNDS = 6, 1, 1

@@ -77,6 +77,7 @@ class Product(NamedTuple):
     runner: str  # "dot" and "scaled-dot" are XLA's own kernels; the other is "cublas".
     operands: tuple[str, str]  # Each "fp8", "bf16", "f16" or "f32".
     line: str
+    multiply_adds: int
 
     @property
     def sums_fast(self):
@@ -85,18 +86,27 @@ class Product(NamedTuple):
         return self.operands == ("fp8", "fp8") and not (self.runner == "cublas" and careful)
 
 
+def _numbers(text):
+    return [int(each) for each in re.findall(r"\d+", text)]
+
+
 class Compiled:
     def __init__(self, executable):
         self.text = executable.as_text()
         self.temporary = executable.memory_analysis().temp_size_in_bytes
-        types = dict(re.findall(r"(%[\w.-]+) = \(?(\w+)\[", self.text))
+        arrays = re.findall(r"(%[\w.-]+) = \(?(\w+)\[([\d,]*)\]", self.text)
+        types = {name: dtype for name, dtype, _ in arrays}
+        shapes = {name: _numbers(shape) for name, _, shape in arrays}
         self.products = []
         for line in self.text.splitlines():
             found = re.search(r" (dot|scaled-dot|custom-call)\((%[\w.-]+), (%[\w.-]+)", line)
             if found and (found[1] != "custom-call" or "__cublas" in line):
                 operands = tuple(re.sub("f8.*", "fp8", types[name]) for name in found.groups()[1:])
                 runner = found[1].replace("custom-call", "cublas")
-                self.products.append(Product(runner, operands, line))
+                summed = re.search(r'lhs_contracting_dim\w*"?[=:][{\[](.*?)[}\]]', line)[1]
+                k = math.prod(shapes[found[2]][axis] for axis in _numbers(summed))
+                result = shapes[re.search(r"%[\w.-]+", line)[0]]
+                self.products.append(Product(runner, operands, line, k * math.prod(result)))
         self.types = {each for product in self.products for each in product.operands}
 
         # What a fusion keeps in registers is not in the entry computation.
@@ -107,7 +117,7 @@ class Compiled:
     def written(self, dtype):
         """The number of elements of each array of this HLO type that a kernel writes."""
         shapes = re.findall(rf"\b{dtype}\[([\d,]+)\]", " ".join(self._kernels))
-        return [math.prod(map(int, shape.split(","))) for shape in shapes]
+        return [math.prod(_numbers(shape)) for shape in shapes]
 
 
 def compile_for(gpu, function, *args, triton=True, donated=()):

@@ -98,16 +98,6 @@ def test_sharded_weights_are_gathered_in_fp8(recipe):
     assert types and types <= {"u8", "f8e4m3fn"}
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
-def test_the_experts_weight_gradient(recipe):
-    def gradient(experts, x, sizes, g):
-        return jax.vjp(lambda w: fp8.ragged_dot(x, w, sizes, recipe=recipe), experts)[1](g)
-
-    args = wide(8, 1024, 1024), wide(4096, 1024), wide(8, dtype="int32"), wide(4096, 1024)
-    compiled = compile_for("H100", gradient, *args)
-    assert compiled.types == {"bf16"} and "jax_fp8_" not in re.sub("metadata=.*", "", compiled.text)
-
-
 def llama_params(block):
     """Two layers of Llama 3 8B, with its embedding."""
     linears = {"self_attn.q": WIDTH, "self_attn.k": 1024, "self_attn.v": 1024, "self_attn.o": WIDTH}
@@ -147,17 +137,50 @@ def decoding_step(spelling):
     return fp8.rewrite(step, strict=True)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("heads", [8, 32], ids=["plain", "grouped"])
+@pytest.mark.parametrize(("dtype", "triton"), [(BF16, True), (BF16, False), (F32, False)], ids=str)
+@pytest.mark.parametrize("heads", [8, 32, 56], ids=["plain", "groups of 4", "groups of 7"])
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("spelling", ["a slice", "a position for each"])
-def test_a_decoding_step_holds_no_wide_copy_of_the_cache(dtype, heads, batch, spelling):
+def test_a_decoding_step_holds_no_copy_of_the_cache(dtype, triton, heads, batch, spelling):
     slots = 8192
     cache = fp8.quantize_cache([wide(batch, slots, 8, 128, dtype=dtype)] * 2)
     q, new = (wide(batch, 1, n, 128, dtype=dtype) for n in (heads, 8))
     args = cache, q, new, wide(batch, dtype="int32")
-    compiled = compile_for("H100", decoding_step(spelling), *args, donated=0)
+    compiled = compile_for("H100", decoding_step(spelling), *args, donated=0, triton=triton)
     assert max(compiled.written("bf16") + compiled.written("f32")) < cache[0].size / 8
-    # With grouped heads, a dot needs the batch beside the heads, and so one copy in FP8 at a time.
-    copies = batch > 1 and heads > 8
-    assert compiled.temporary < (copies + 0.5) * cache[0].size
+    assert compiled.temporary < 0.5 * cache[0].size
+
+
+def by_hand(q, k, v):
+    scores = jnp.einsum("bthd,bshd->bhts", q, k) / jnp.sqrt(jnp.asarray(q.shape[-1], q.dtype))
+    visible = jnp.tril(jnp.ones(scores.shape[-2:], bool))
+    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(jnp.where(visible, scores, -1e9)), v)
+
+
+def with_f32_softmax(q, k, v):
+    scores = jnp.einsum("bthd,bshd->bhts", q, k).astype(F32) * 0.1
+    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+
+ATTENTIONS = {
+    "by hand": by_hand,
+    "with an f32 softmax": with_f32_softmax,
+    "JAX's": functools.partial(jax.nn.dot_product_attention, is_causal=True),
+    "Flax's": nn.dot_product_attention,
+}
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, BF16) for name in ATTENTIONS), ("by hand", F32)], ids=str
+)
+def test_attention_on_wide_keys_takes_no_more_memory_than_as_written(name, dtype, triton):
+    def layer(q, k, v, x, w):
+        return ATTENTIONS[name](q, k, v), x @ w
+
+    vectors, x = [wide(1, 4096, 32, 128, dtype=dtype)] * 3, wide(64, 128)
+    args = *vectors, x, quantized((128, 128), (None, 1))
+    assert sum("softmax" in dot.epilogue for dot in fp8.explain(layer)(*args).dots) == 1
+    ours = compile_for("H100", fp8.rewrite(layer), *args, triton=triton)
+    stock = compile_for("H100", layer, *vectors, x, wide(128, 128), triton=triton)
+    assert ours.temporary <= stock.temporary

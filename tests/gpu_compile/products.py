@@ -4,7 +4,6 @@ import functools
 
 import jax
 import pytest
-from jax import lax
 
 import jax_fp8 as fp8
 from jax_fp8.formats import E4M3FNUZ, E5M2
@@ -170,29 +169,6 @@ def test_two_gpus_gather_nothing(kind, lhs, rhs, types):
     args = map(placed, operands(lhs, rhs), specs)
     compiled = Compiled(jax.jit(function).lower(*args).compile())
     assert compiled.types == types and "all-gather" not in compiled.text
-
-
-@on_each_gpu
-@pytest.mark.parametrize(
-    ("rows", "lhs", "block"),
-    [
-        (64, BF16, (1, None, 1)),
-        (4096, F32, (1, None, 1)),
-        (4096, [ROWS], (1, None, 1)),
-        (4096, [TILES], (1, 128, 128)),
-    ],
-    ids=str,
-)
-def test_experts(gpu, rows, lhs, block):
-    shape, sizes = (64, 2048, 1408), wide(64, dtype="int32")
-    x = wide(rows, 2048, dtype=lhs) if lhs in (BF16, F32) else quantized((rows, 2048), *lhs)
-    stock = compile_for(gpu, lax.ragged_dot, wide(rows, 2048), wide(*shape), sizes)
-    compiled = compile_for(gpu, fp8.ragged_dot, x, quantized(shape, block), sizes)
-    assert compiled.types == {"bf16"}
-    allowed = stock.temporary + 2 * 64 * 2048 * 1408 + 4 * SLOT
-    if lhs is F32:
-        allowed += 2 * rows * 2048 + 4 * rows * 1408  # Its second term, and its first's product.
-    assert compiled.temporary <= allowed
 
 
 @pytest.mark.parametrize("gpu", ["A100", "H100"])

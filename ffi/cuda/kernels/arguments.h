@@ -1,5 +1,5 @@
 // The one parameter of every kernel, shared by the host and the device. Shapes and strides are
-// compiled into a kernel, so only addresses travel here.
+// compiled into a kernel, apart from the number of rows, which changes with every prompt.
 #pragma once
 
 namespace jax_fp8::cuda {
@@ -15,6 +15,12 @@ struct OperandPointers {
   const int* index;
 };
 
+struct Extents {
+  int rows = 0;  // Of a product: M, and the tiles along it.
+  unsigned tile_rows = 0;
+  long long count = 0;  // Of all tiles, or of the cells of a reduction or a quantization.
+};
+
 struct Arguments {
   TensorMap lhs_map, rhs_map;
   OperandPointers lhs, rhs;
@@ -25,6 +31,7 @@ struct Arguments {
   const void* input;  // Of a reduction or a quantization.
   void* scale;
   void* workspace;
+  Extents extents;
 };
 
 }  // namespace jax_fp8::cuda

@@ -44,12 +44,13 @@ DEVICE Patch find_patch(Index cell, Index position) {
 struct Team {
   static constexpr u32 kPerBlock = kThreads / kTeam;
 
+  Index cells;
   u32 member = thread_index() / kMemberStride % kTeam;
   u32 part = block_index() % kParts;
   Index cell = Index(block_index() / kParts) * kPerBlock +
                (kMemberStride == 1 ? thread_index() / kTeam : thread_index() % kPerBlock);
 
-  DEVICE bool has_cell() const { return cell < kCells; }
+  DEVICE bool has_cell() const { return cell < cells; }
   DEVICE bool leads() const { return has_cell() && member == 0; }
   DEVICE i64 slot_offset(int slot) const {
     return find_patch(cell, 0).cell + slot / kSlotCols * kSlotRowStride +

@@ -78,7 +78,7 @@ DEVICE void convert_patch(const Arguments& args, const Patch& patch,
 #if JAX_FP8_SCALES_FIRST
 // The host has set the scales to zero.
 KERNEL(jax_fp8_find_scales, kThreads, 1) {
-  const Team team;
+  const Team team{Index(args.extents.count)};
   u32 codes[kSlots] = {};
   find_scales(args, team, codes);
   if (!team.leads()) return;
@@ -89,7 +89,7 @@ KERNEL(jax_fp8_find_scales, kThreads, 1) {
 #endif
 
 KERNEL(jax_fp8_quantize, kThreads, 1) {
-  const Team team;
+  const Team team{Index(args.extents.count)};
   u32 codes[kSlots] = {};
   if constexpr (kFindsScales) find_scales(args, team, codes);
   if (!team.has_cell()) return;

@@ -108,11 +108,11 @@ DEVICE void find_sums(const Arguments& args, const Team& team, u32 (&sums)[kResu
 }
 
 DEVICE i64 workspace_index(int result, i64 index, u32 part) {
-  return (result * kResultSize + index) * kParts + part;
+  return (index * kResults + result) * kParts + part;
 }
 
 KERNEL(jax_fp8_reduce, kThreads, 1) {
-  const Team team;
+  const Team team{Index(args.extents.count)};
   u32 partials[kResults * kSlots] = {};
   if constexpr (kSum) {
     find_sums(args, team, partials);
@@ -136,7 +136,7 @@ KERNEL(jax_fp8_reduce, kThreads, 1) {
 KERNEL(jax_fp8_reduce_parts, kThreads, 1) {
   const u32 lane = thread_index() % 32;
   const i64 index = i64{block_index()} * (kThreads / 32) + thread_index() / 32;
-  if (index >= kResultSize) return;
+  if (index >= args.extents.count * kSlots) return;
   UNROLL for (int result = 0; result < kResults; ++result) {
     u32 partial = 0;
     for (u32 part = lane; part < kParts; part += 32) {

@@ -100,7 +100,8 @@ DEVICE u64 describe_rows(u32 address) {
 
 template <typename Visit>
 DEVICE void for_each_tile(const Arguments& args, Visit visit) {
-  NO_UNROLL for (u32 i = block_index() / kCluster; i < kTiles; i += block_count() / kCluster) {
+  const u32 tiles = args.extents.count;
+  NO_UNROLL for (u32 i = block_index() / kCluster; i < tiles; i += block_count() / kCluster) {
     Tile tile = find_tile(args, i);
     if (kGrouped && tile.row == tile.row_end) continue;
     tile.row += block_index() % kCluster * kBlockRows;

@@ -39,13 +39,15 @@ int report(std::string error) {
   return !last_error.empty();
 }
 
+}  // namespace
+
+intptr_t current_context() { return contexts.empty() ? 0 : contexts.back(); }
+
 int enqueue(std::function<std::string()> work) {
   if (!call_state.capturing) return report(work());
   call_state.graph.push_back(std::move(work));
   return 0;
 }
-
-}  // namespace
 
 extern "C" {
 
@@ -55,6 +57,7 @@ int cuDriverGetVersion(int* version) { return *version = controls.driver_version
 int cuDeviceGetCount(int* count) { return *count = controls.second_multiprocessors ? 2 : 1, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int, int) { return std::strcpy(name, "Model"), 0; }
+int cuDevicePrimaryCtxRetain(intptr_t* context, int device) { return *context = device + 1, 0; }
 int cuStreamGetCtx(intptr_t stream, intptr_t* context) {
   ++std::atomic_ref(controls.context_calls);
   return *context = stream, 0;

@@ -21,7 +21,9 @@ struct Controls {
   int compiles = 0, module_loads = 0, graph_replays = 0;
   int second_multiprocessors = 0;  // If not zero, there is a second GPU with so many.
   int context_calls = 0;
-  int64_t ticks = 0;  // The model's clock: how often a thread has been resumed.
+  int cublas_version = 130100;
+  int cublas_declines = 0;  // Whether it finds no kernel for a valid product.
+  int64_t ticks = 0;        // The model's clock: how often a thread has been resumed.
   char find[128] = {}, replacement[128] = {};  // An edit to the kernels' source: a planted fault.
 };
 extern "C" Controls controls;
@@ -109,5 +111,10 @@ struct CallState {
   std::vector<std::function<std::string()>> graph;
 };
 extern thread_local CallState call_state;
+
+// Zero if there is none.
+intptr_t current_context();
+// Does the work, or adds it to the graph that is being captured. The work returns what went wrong.
+int enqueue(std::function<std::string()> work);
 
 }  // namespace machine
