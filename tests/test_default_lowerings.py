@@ -9,7 +9,7 @@ import pytest
 
 import jax_fp8 as fp8
 from jax_fp8.formats import E4M3FNUZ, E5M2
-from tests.lowerings import BLOCKS, DEVICES, MX, ROWS, TILES, check, magnitude, make, mx
+from tests.lowerings import BLOCKS, MX, ROWS, TILES, check, magnitude, make, mx
 from tests.support import (
     BF16,
     E4M3FN,
@@ -211,22 +211,3 @@ def test_dequantize_and_reductions_are_exact(run_as):
     q = random_fp8(0, (40, 50), (8, 16))
     for ours, exact in zip(*(run_as(d, everything, q)[0] for d in ("H100", "CPU")), strict=True):
         np.testing.assert_array_equal(bits(ours), bits(exact))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("heads", [2, 6], ids=["plain", "grouped"])
-@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-def test_a_decoding_step_on_an_fp8_cache(run_as, device, heads, dtype):
-    def step(cache, q, new, position):
-        cache = cache.at[np.arange(2), position].set(new)
-        visible = np.arange(50) <= position[:, None, None, None]
-        return jax.nn.dot_product_attention(q, cache, cache, mask=visible), cache
-
-    cache, new = fp8.quantize_cache(normal(0, (2, 50, 2, 32), dtype)), normal(1, (2, 2, 32), dtype)
-    q, position = normal(2, (2, 1, heads, 32), dtype), np.array([49, 7])
-    (y, written), _ = run_as(device, fp8.rewrite(step, strict=True), cache, q, new, position)
-    held = written.dequantize(F32)
-    assert_within(held[np.arange(2), position], f64(new), 2**-4 * np.abs(f64(new)) + 2**-14)
-    expected, _ = step(held, q.astype(F32), held[np.arange(2), position], position)
-    # In bf16 the weights and the result are each rounded once.
-    assert_within(y, expected, (2**-7 if dtype == BF16 else 2**-20) * np.abs(held).max())

@@ -99,17 +99,18 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
     def suits_cudnn(self, args: AttentionArgs) -> bool:
         if compat.is_symbolic(args.query.shape, args.key.shape) or self.gives_logsumexp:
             return False
-        # If the model's scores were in bf16, so was all that went into them.
-        rounded = [] if self.score_dtype == BF16 else [args.query, *args.biases]
+        # A query that the model wrote in bf16 is f32 here if it has taken the scores' factor.
+        has_narrow_query = BF16 in (args.query.dtype, self.score_dtype)
         return (
             self.precision == lax.Precision.DEFAULT
-            and all(x.dtype == BF16 for x in (*rounded, args.key, args.value, self))
+            and has_narrow_query
+            and all(x.dtype == BF16 for x in (args.key, args.value, *args.biases, self))
             and cudnn_attention.takes(self.scores, args.query, args.key, args.value)
         )
 
     def kernel(self, platform: str | None, args: AttentionArgs) -> str | None:
         if platform == "cuda" and self.suits_cudnn(args) and cuda.uses(cudnn_attention.SHAPE_CLASS):
-            return "cudnn attention"
+            return cudnn_attention.KERNEL
         return super().kernel(platform, args)
 
     def on_device(self, device: Device, args: AttentionArgs) -> Sequence[Array]:

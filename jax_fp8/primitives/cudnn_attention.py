@@ -16,6 +16,7 @@ from jax_fp8.operand import Operand
 from jax_fp8.primitives import kept_casts
 from jax_fp8.scores import ScoreProgram
 
+KERNEL = "cudnn attention"
 SHAPE_CLASS = "cudnn: attention in bf16, many rows"
 
 # With fewer rows on each key, or fewer keys, the scores are too small to matter.

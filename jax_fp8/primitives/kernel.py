@@ -82,9 +82,6 @@ class KernelOp(Op[Args]):
     def requests(self, platform: str | None, args: Args) -> list[ffi.Request]:
         return [_request_of(caller, args) for caller in self.callers(platform, args)]
 
-    def request(self, args: Args) -> ffi.Request | None:
-        return next(iter(self.requests(None, args)), None)
-
     def kernel(self, platform: str | None, args: Args) -> str | None:
         """The name of the kernel that would run."""
         return next((name for _, name in self._kernels(platform, args)), None)

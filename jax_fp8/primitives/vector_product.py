@@ -20,8 +20,8 @@ def vector_products(device: Device, vectors: Array, matrix: Operand) -> Array:
     if (scales := matrix.scales) is not None and not scales.varies_along([matrix.ndim - 1]):
         outer_scale, matrix = scales.broadcastable().astype(F32), matrix.with_scales(None)
 
-    # The terms' axes are [..., vectors, columns, K]. They are put in the matrix's stored order, with
-    # the vectors next to last, so that the threads which read the same bytes run together.
+    # The terms' axes are [..., vectors, columns, K]. They are put in the matrix's stored order,
+    # with the vectors next to last, so that threads which read the same bytes run together.
     vector_axis, k_axis = matrix.ndim - 2, matrix.ndim
     stored = [axis + (axis >= vector_axis) for axis in matrix.order]
     order = inserted(stored, len(stored) - 1, vector_axis)

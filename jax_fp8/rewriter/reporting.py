@@ -69,8 +69,7 @@ def _no_kernel() -> str:
 
 def _why_xla(op: Gemm, args: GemmArgs) -> str:
     reason = _no_kernel()
-    request = op.request(args) if _platform() == "cuda" else None
-    hint = "" if request is None else advice.on_call(request)
+    hint = advice.on_call(op, args) if _platform() == "cuda" else ""
     return f"{reason}: {hint}" if hint else reason
 
 

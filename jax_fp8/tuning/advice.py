@@ -1,64 +1,62 @@
 """What `explain` and `python -m jax_fp8` say of the verdict, and of what `tune` could gain."""
 
-import functools
+from typing import Any
 
 from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
-from jax_fp8.ffi import MAX_RANK, Request
-from jax_fp8.tuning.trials import TRIALS
+from jax_fp8.primitives.kernel import KernelOp
+from jax_fp8.tuning.forecast import Candidate, Gpu, candidates, tried_classes
 
 _TUNE = "`python -m jax_fp8 tune`"
 
 
-@functools.cache
-def _tried_classes(architecture: int, multiprocessors: int) -> set[str]:
-    classes = (trial.shape_class(architecture, multiprocessors) for trial in TRIALS)
-    return {each for each in classes if each}
-
-
-def _hardware() -> tuple[int, int] | None:
-    """The first GPU's architecture and number of SMs, if `auto` could use kernels on it."""
+def local_gpu() -> Gpu | None:
     try:
         _, architecture, multiprocessors = backend.devices()[0]
     except (RuntimeError, IndexError):
         return None
-    usable = backend.choice() == "auto" and architecture >= 80
-    return (architecture, multiprocessors) if usable else None
+    return Gpu(architecture, multiprocessors)
+
+
+def _tunable_gpu() -> Gpu | None:
+    gpu = local_gpu()
+    return gpu if gpu and gpu.architecture >= 80 and backend.choice() == "auto" else None
 
 
 def on_machine() -> str:
     """Empty where there is nothing to gain or to report."""
-    hardware, saved = _hardware(), cuda.saved_verdict()
-    if hardware is None:
+    gpu, saved = _tunable_gpu(), cuda.saved_verdict()
+    if gpu is None:
         return ""
     if isinstance(saved, str):
         return (
-            f"XLA's lowering runs everything, because {saved}. {_TUNE} would try our kernels on "
-            f"{len(_tried_classes(*hardware))} classes of shapes, and use those that are right "
-            "and faster. Block scales and experts have the most to gain: there XLA widens the "
-            "weights in memory, and multiplies every row by every expert."
+            f"XLA's lowering runs everything, because {saved}. {_TUNE} would try kernels on "
+            f"{len(tried_classes(gpu))} classes of shapes, and use those that are right and "
+            "faster. Block scales have the most to gain: there XLA widens the weights in memory."
         )
     faults = sum(bool(each.fault) for each in saved.findings)
     return (
-        f"By the verdict of {_TUNE}, our kernels run in {len(saved.winners)} of "
+        f"By the verdict of {_TUNE}, kernels run in {len(saved.winners)} of "
         f"{len(saved.findings)} classes of shapes, and had a fault in {faults}."
     )
 
 
-def on_call(request: Request) -> str:
-    """For a call that no kernel serves. Empty if `tune` has no bearing on it."""
-    hardware, saved = _hardware(), cuda.saved_verdict()
-    if hardware is None or any(x.ndim > MAX_RANK for x in (*request.operands, *request.results)):
-        return ""
-    choices = ("wgmma", "mma") if hardware[0] == 90 else ("mma",)
-    for plan in (backend.plan(request.describe(), choice, *hardware) for choice in choices):
-        if plan.get("class") not in _tried_classes(*hardware):
-            continue
-        if isinstance(saved, str):
-            return f"{saved}, and {_TUNE} would use `{plan['name']}` here if it is right and faster"
-        for each in saved.findings:
-            if each.shape_class == plan["class"] and each.fault:
-                return f"{_TUNE} found a fault in our kernel ({each.fault})"
-            if each.shape_class == plan["class"] and not each.won:
-                return f"{_TUNE} measured our kernel at {each.speed:.2f} times its speed"
+def before_tune(found: list[Candidate]) -> str:
+    names = " or ".join(f"`{each.name}`" for each in found)
+    return names and f"{_TUNE} would use {names} here if it is right and faster"
+
+
+def on_call(op: KernelOp, args: Any) -> str:
+    """For a call that no kernel serves on this GPU. Empty if `tune` has no bearing on it."""
+    gpu, saved = _tunable_gpu(), cuda.saved_verdict()
+    found = candidates(gpu, op, args) if gpu else []
+    if isinstance(saved, str):
+        return f"{saved}, and {before_tune(found)}" if found else ""
+    findings = {each.shape_class: each for each in saved.findings}
+    for candidate in found:
+        finding = findings.get(candidate.shape_class)
+        if finding and finding.fault:
+            return f"{_TUNE} found a fault in `{candidate.name}` ({finding.fault})"
+        if finding and not finding.won:
+            return f"{_TUNE} measured `{candidate.name}` at {finding.speed:.2f} times its speed"
     return ""

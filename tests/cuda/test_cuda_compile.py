@@ -137,7 +137,7 @@ def test_variants(name):
 )
 def test_the_kernels_that_tune_times(trial):
     op, args = trial.cases()[0]
-    compile_log(trial.family, Case(op.request(args), []), 90)
+    compile_log(trial.family, Case(op.requests(None, args)[0], []), 90)
 
 
 def test_a_failed_compile_shows_the_log():

@@ -257,6 +257,6 @@ def test_explain_says_what_tune_could_gain_or_what_it_found(gpu, monkeypatch):
     assert "tune" not in reason(n=8)  # No trial is that small.
     shape_class = "mma: bf16 by FP8, row scales, 1 row"
     save(timed(shape_class, 0.8))
-    assert "measured our kernel at 0.80 times its speed" in reason()
+    assert re.search("measured `mma 8x16.*` at 0.80 times its speed", reason())
     save(Finding(shape_class, fault="hung"))
-    assert "found a fault in our kernel (hung)" in reason()
+    assert re.search(r"found a fault in `mma 8x16.*` \(hung\)", reason())

@@ -1,0 +1,97 @@
+"""What a GPU does with an op, worked out on any machine from the op's own lowering."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jax_fp8.formats import E4M3FN, E5M2
+from jax_fp8.primitives import cudnn_attention
+from jax_fp8.primitives.attention import Attention
+from jax_fp8.primitives.contraction import Contraction
+from jax_fp8.primitives.device import ADA, BLACKWELL, Device
+from jax_fp8.primitives.kernel import KernelOp
+from jax_fp8.tuning.trial import HOPPER_ONLY, plan
+from jax_fp8.tuning.trials import TRIALS
+
+
+class Gpu(NamedTuple):
+    architecture: int  # The compute capability times ten.
+    multiprocessors: int
+
+
+GPUS = {
+    "A100": Gpu(80, 108),
+    "A10": Gpu(86, 72),
+    "L4": Gpu(89, 58),
+    "L40S": Gpu(89, 142),
+    "H100": Gpu(90, 132),
+    "H200": Gpu(90, 132),
+    "GH200": Gpu(90, 132),
+    "B200": Gpu(100, 148),
+}
+
+
+def named(name: str) -> Gpu:
+    if not isinstance(name, str) or name.upper() not in GPUS:
+        raise ValueError(f"unknown device {name!r}; pass one of {', '.join(GPUS)}")
+    return GPUS[name.upper()]
+
+
+class Candidate(NamedTuple):
+    """A kernel that `tune` tries on the class of shapes that a call is in."""
+
+    name: str
+    shape_class: str
+
+
+def is_on_fp8_cores(kernel: str) -> bool:
+    """The other families widen their operands to bf16 in registers."""
+    return kernel.partition(" ")[0] in HOPPER_ONLY
+
+
+@functools.cache
+def tried_classes(gpu: Gpu) -> set[str]:
+    return {each for trial in TRIALS if (each := trial.shape_class(*gpu))}
+
+
+def candidates(gpu: Gpu, op: KernelOp, args: Any) -> list[Candidate]:
+    if isinstance(op, Attention):
+        cudnn = Candidate(cudnn_attention.KERNEL, cudnn_attention.SHAPE_CLASS)
+        return [cudnn] if op.suits_cudnn(args) else []
+    choices = (*HOPPER_ONLY, "mma") if gpu.architecture == 90 else ("mma",)
+    plans = [plan(op, args, choice, *gpu) for choice in choices]
+    tried = [each for each in plans if each.get("class") in tried_classes(gpu)]
+    return list(dict.fromkeys(Candidate(each["name"], each["class"]) for each in tried))
+
+
+def default_is_on_fp8_cores(gpu: Gpu, op: KernelOp, args: Any) -> bool:
+    default = functools.partial(op.default, Device.nvidia(gpu.architecture))
+    products = list(_products(jax.make_jaxpr(default)(args).jaxpr))
+    return bool(products) and all(_is_fp8_product(gpu, each) for each in products)
+
+
+def _products(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("dot_general", "scaled_dot"):
+            yield eqn
+        else:
+            for inner in jaxprs_in_params(eqn.params):
+                yield from _products(inner)
+
+
+def _is_fp8_product(gpu: Gpu, eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "scaled_dot":
+        return gpu.architecture >= BLACKWELL
+    contraction = Contraction.of_equation(eqn)
+    assert contraction is not None
+    for side, var in enumerate(eqn.invars):
+        aval: Any = var.aval
+        rows = math.prod(aval.shape[axis] for axis in contraction.free(side, aval.ndim))
+        # XLA makes a sum of a product with one row.
+        if aval.dtype not in (E4M3FN, E5M2) or rows == 1:
+            return False
+    return gpu.architecture >= ADA
