@@ -32,9 +32,19 @@ DType dtype_from(ffi::DataType type) {
   }
 }
 
-Buffer buffer_from(const ffi::AnyBuffer& buffer) {
+DType fp8_named(std::string_view name) {
+  for (int i = 0; i < static_cast<int>(DType::kOther); ++i) {
+    if (is_fp8(DType(i)) && name == name_of(DType(i))) return DType(i);
+  }
+  refuse("attribute 'formats' has '", name, "', which is not an FP8 format");
+}
+
+// A buffer of bytes takes the next of the formats, if one is left.
+Buffer buffer_from(const ffi::AnyBuffer& buffer, std::string_view& formats) {
   const auto dims = buffer.dimensions();
-  return {dtype_from(buffer.element_type()), buffer.untyped_data(), {dims.begin(), dims.size()}};
+  const auto name = buffer.element_type() == ffi::DataType::U8 ? take_token(formats) : "";
+  const DType dtype = name.empty() ? dtype_from(buffer.element_type()) : fp8_named(name);
+  return {dtype, buffer.untyped_data(), {dims.begin(), dims.size()}};
 }
 
 // Reads the C structures: jaxlib 0.10's Dictionary cannot ask whether a value is an array.
@@ -63,15 +73,21 @@ Call read_call(ffi::RemainingArgs operands, ffi::RemainingRets results, RawAttri
   Call call;
   call.operands.reserve(operands.size());
   call.attributes.reserve(attributes.all->size);
-  for (size_t i = 0; i < operands.size(); ++i) {
-    call.operands.push_back(buffer_from(*operands.get<ffi::AnyBuffer>(i)));
-  }
-  for (size_t i = 0; i < results.size(); ++i) {
-    call.results.push_back(buffer_from(**results.get<ffi::AnyBuffer>(i)));
-  }
   for (int64_t i = 0; i < attributes.all->size; ++i) {
     call.attributes.push_back(attribute_from(*attributes.all, i));
   }
+  // This one only gives buffers their dtypes, so no target sees it.
+  std::string_view formats = call.text("formats").value_or("");
+  std::erase_if(call.attributes, [](const Attribute& each) { return each.name == "formats"; });
+
+  for (size_t i = 0; i < operands.size(); ++i) {
+    call.operands.push_back(buffer_from(*operands.get<ffi::AnyBuffer>(i), formats));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    call.results.push_back(buffer_from(**results.get<ffi::AnyBuffer>(i), formats));
+  }
+  require(take_token(formats).empty(), "attribute 'formats' has more names than there are ",
+          "uint8 buffers");
   return call;
 }
 

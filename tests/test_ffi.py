@@ -7,7 +7,8 @@ from jax import ShapeDtypeStruct as Struct
 from numpy.testing import assert_array_equal
 
 from jax_fp8 import ffi
-from tests.support import BF16, E4M3FN, F32, A, B, P, f64, normal, run_on_kernels
+from jax_fp8.formats import E5M2
+from tests.support import BF16, E4M3FN, F32, A, B, P, bits, f64, normal, run_on_kernels
 
 LHS, RHS = A.astype(E4M3FN), B.astype(E4M3FN)
 ONE = np.ones((1, 1), F32)
@@ -39,6 +40,27 @@ def test_scales_sides_and_several_results(level):
     )
     assert_array_equal(f64(activated), np.maximum(P + np.array([1, -40]), -25))
     assert largest == 31
+
+
+def test_codes_may_be_bytes():
+    rhs = B.astype(E5M2)
+    assert_array_equal(gemm(LHS, bits(rhs), formats="e5m2"), A @ B)
+    result = gemm(bits(LHS), bits(rhs), result=Struct((2, 2), "uint8"), formats="e4m3fn e5m2 e5m2")
+    assert_array_equal(result, bits((A @ B).astype(E5M2)))
+
+
+@pytest.mark.parametrize(
+    ("formats", "message"),
+    [
+        (None, "another dtype"),
+        ("bf16", "'bf16', which is not an FP8 format"),
+        ("e4m3fn e4m3fn", "more names than there are uint8 buffers"),
+        (1, "'formats' must be a string"),
+    ],
+)
+def test_bytes_need_one_format_each(formats, message):
+    with pytest.raises(Exception, match=message):
+        gemm(LHS, bits(RHS), formats=formats)
 
 
 @pytest.mark.parametrize(("index", "factor"), [(1, 2), (-7, 1), (9, 4)])
