@@ -79,7 +79,8 @@ bool can_stream(const GemmProblem& p, bool swapped, int64_t rows, const Kernels&
   if (!is_fp8(weight.dtype) && weight.dtype != DType::kBF16) return false;
   const int64_t run = weight.scale.cols.run();
   if (!weight.k_contiguous()) return rows <= kMaxStreamRows && run % 8 == 0;
-  if (run % kernels.chunk != 0 && !(run == kMxRun && is_fp8(weight.dtype))) return false;
+  const bool in_small_blocks = (run == kMxRun || run == kNvRun) && is_fp8(weight.dtype);
+  if (run % kernels.chunk != 0 && !in_small_blocks) return false;
   if (streams_in_pairs(p, swapped, rows, kernels)) return true;
   if (can_pair(p, kernels)) return rows <= kernels.tuning.staged_rows_bf16;
   // A blocked product pays for whole vectors of rows, and is a quarter faster when they are full.

@@ -35,8 +35,8 @@ struct RunScales {
 };
 
 inline constexpr int kMaxStreamRows = 4;
-// MXFP8's block, which every stream kernel takes even where its chunk is longer.
-inline constexpr int64_t kMxRun = 32;
+// MXFP8's block and NVFP4's, which every stream kernel takes even where its chunk is longer.
+inline constexpr int64_t kMxRun = 32, kNvRun = 16;
 
 // out += few x weight, reading the weight once, straight from memory.
 struct StreamArgs {

@@ -114,8 +114,9 @@ RunScales OperandReader::read_run_scales(Range rows, Range k, float* out) const 
   }
   const int64_t stride = round_up(runs.count + 1, 16);
   gather(kernels_, scale.dtype, scale_, scale.rows, rows, runs_, runs, out, stride);
-  if (runs.count * run_ < round_up(k.count, kernels_.chunk)) {
-    for (int64_t i = 0; i < rows.count; ++i) out[i * stride + runs.count] = 0;
+  const int64_t padded = ceil_div(round_up(k.count, kernels_.chunk), run_);
+  for (int64_t run = runs.count; run < padded; ++run) {
+    for (int64_t i = 0; i < rows.count; ++i) out[i * stride + run] = 0;
   }
   return {out, stride, run_};
 }

@@ -29,7 +29,7 @@ struct Scaling {
   int64_t rows, k;
 };
 constexpr Scaling kOneScale{kF32, 0, 0}, kRowScales{kBF16, 1, 0}, kBlocks{kF32, 16, 128},
-    kMx{kE8M0, 1, 32};
+    kMx{kE8M0, 1, kMxRun}, kNv{kF32, 1, kNvRun};
 
 // The first difference ends the check.
 class Checker {
@@ -128,7 +128,7 @@ class Checker {
 
   // K ends in a part of a block. In the last two it is longer than any level's slice.
   void check_scales() {
-    for (const Scaling scaling : {kOneScale, kRowScales, kBlocks, kMx}) {
+    for (const Scaling scaling : {kOneScale, kRowScales, kBlocks, kMx, kNv}) {
       for (const bool along_k : {true, false}) {
         for (const auto& [m, lhs] : {std::pair{kFew, kBF16},
                                      {kFew, kF32},

@@ -209,6 +209,22 @@ LEVEL_TEST(mxfp8_streams_at_every_width) {
   }
 }
 
+LEVEL_TEST(blocks_of_16_take_the_few_row_kernels) {
+  const Scaling scale{kF32, 1, 16};
+  for (const DType lhs : {kBF16, kF32}) {
+    for (const int64_t k : {17, 32, 33, 48, 64, 65, 96, 113, 16400}) {
+      for (const int64_t m : {1, 2}) {
+        const Matrices c{m, 9, k, {true, true}, lhs, kE4M3FN, {}, scale, true};
+        CHECK(check(random_product(c), level) == just(Kernel::kStreamAlongK));
+      }
+    }
+  }
+  for (const int64_t k : {17, 48, 65, 1040, 8233}) {
+    const Matrices c{9, 21, k, {true, true}, kF32, kE5M2, {}, scale, true};
+    CHECK(check(random_product(c), level) == just(Kernel::kStagedAlongK));
+  }
+}
+
 // Each count of tiles, whole and part filled, and a row whose terms lie in two of them.
 LEVEL_TEST(rows_stage_on_tiles_while_their_terms_fit) {
   if (!level.kernels.bf16 || !level.kernels.bf16->staged_along_k.pack) return;

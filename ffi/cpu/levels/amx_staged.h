@@ -58,7 +58,9 @@ __attribute__((noinline)) void decode_chunk(const StreamArgs& args, int64_t n, i
     to_bf16<kType>(load<U8>(codes), pairs);
     JAX_FP8_UNROLL
     for (int v = 0; v < 2; ++v) {
-      if constexpr (kMx) pairs[v] = scale_pairs(pairs[v], chunk_scales(scales + j * scale_stride));
+      // In both of to_bf16's vectors, the chunk's first block is the lower half.
+      if constexpr (kMx)
+        pairs[v] = scale_pairs(pairs[v], spread_scales<2>(scales + j * scale_stride));
       halves[v][j] = (F32)pairs[v];
     }
   };

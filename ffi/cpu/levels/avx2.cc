@@ -72,7 +72,7 @@ class SubnormalDecoder {
 
 extern constinit const Kernels kAvx2Kernels = [] {
   Kernels kernels = shared_kernels<Avx2Decoder>();
-  kernels.stream_subnormals = {stream_by<InF32<SubnormalDecoder>, DType::kE4M3FN>,
+  kernels.stream_subnormals = {stream_by<InF32<SubnormalDecoder, 4>, DType::kE4M3FN>,
                                SubnormalDecoder::arrange};
   return kernels;
 }();

@@ -10,7 +10,7 @@ namespace {
 // How a stream kernel multiplies a chunk by bf16 rows: two at a time, in to_bf16's order.
 template <DType kType>
 struct InPairs : Decoder<kType> {
-  static constexpr int kVectors = 2, kVectorsPerScale = 2;
+  static constexpr int kVectors = 2, kInterleaved = 2;
 
   JAX_FP8_INLINE void chunk(const char* from, F32 (&out)[2]) {
     U32 pairs[2];
@@ -19,7 +19,6 @@ struct InPairs : Decoder<kType> {
     out[1] = (F32)pairs[1];
   }
   static JAX_FP8_INLINE F32 multiply(F32 a, F32 b, F32 sum) { return dot_pairs(a, b, sum); }
-  static JAX_FP8_INLINE F32 block_scales(const float* scales, int) { return chunk_scales(scales); }
 };
 
 bool stream_pairs(const StreamArgs& args) {

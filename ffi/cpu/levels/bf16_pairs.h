@@ -47,11 +47,6 @@ JAX_FP8_INLINE void pair_chunk(const F32 (&values)[4], U32 (&out)[2]) {
   out[1] = shuffle<[](int j) { return j / 4 * 8 + j % 4 + 4; }>(a, b);
 }
 
-// A chunk's two MXFP8 scales. In both of to_bf16's vectors, the first block is the lower half.
-JAX_FP8_INLINE F32 chunk_scales(const float* scales) {
-  return shuffle<[](int i) { return i < 8 ? i : kLanes + i; }>(splat(scales[0]), splat(scales[1]));
-}
-
 // Exact for powers of two, down to where the bf16 instructions read zero anyway.
 JAX_FP8_INLINE U32 scale_pairs(U32 pairs, F32 scales) {
   constexpr uint32_t kTop = 0xFFFF0000;

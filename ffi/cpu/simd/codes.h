@@ -148,6 +148,21 @@ class ScaleCursor {
   int64_t run_, left_;
 };
 
+// Each of kCount scales in its share of the lanes.
+template <int kCount>
+JAX_FP8_INLINE F32 spread_scales(const float* scales) {
+  if constexpr (kCount == 1) {
+    return splat(scales[0]);
+  } else if constexpr (kCount == 2) {
+    return shuffle<[](int i) { return i < kLanes / 2 ? i : kLanes + i; }>(splat(scales[0]),
+                                                                          splat(scales[1]));
+  } else {
+    F32 values = {};
+    __builtin_memcpy(&values, scales, kCount * sizeof(float));
+    return shuffle<[](int i) { return i * kCount / kLanes; }>(values, values);
+  }
+}
+
 // Elements that a stream kernel decodes at once.
 constexpr int kChunk = 2 * kGroup;
 

@@ -26,7 +26,7 @@ JAX_FP8_INLINE void decode_row(const StreamArgs& args, int64_t n, int64_t k, int
       F32 w[4];
       decoder.chunk(codes, w);
       // Not a loop, for which GCC would also store `w` on the stack.
-      const float first = next_scale(), second = next_scale();
+      const auto first = next_scale(), second = next_scale();
       store(out, w[0] * factor * first);
       store(out + kLanes, w[1] * factor * first);
       store(out + 2 * kLanes, w[2] * factor * second);
@@ -36,8 +36,18 @@ JAX_FP8_INLINE void decode_row(const StreamArgs& args, int64_t n, int64_t k, int
     for_each_piece<kChunk * size_of(kType)>(from, depth * size_of(kType), piece);
   };
   if (!args.scales.data) return decode(1, [] { return 1.f; });
-  ScaleCursor scale(args.scales.data + n * args.scales.stride, args.scales.run, k);
   // The factor goes first, or a tiny scale would underflow.
+  const float* scales = args.scales.data + n * args.scales.stride;
+  if constexpr (kGroup > kNvRun) {
+    if (args.scales.run == kNvRun) {
+      constexpr int kRuns = kGroup / kNvRun;
+      int64_t group = k / kGroup;
+      return decode(Decode::kChunkFactor, [&]() __attribute__((always_inline)) {
+        return spread_scales<kRuns>(scales + kRuns * group++);
+      });
+    }
+  }
+  ScaleCursor scale(scales, args.scales.run, k);
   decode(Decode::kChunkFactor, [&]() __attribute__((always_inline)) { return scale.next(kGroup); });
 }
 

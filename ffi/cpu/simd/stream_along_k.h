@@ -10,18 +10,13 @@ namespace {
 // The hardware's prefetcher does most of the work, but it stops at the end of a page.
 constexpr int kBytesAhead = 512;
 
-// How a stream kernel along K multiplies a chunk: as four vectors of f32.
-template <typename Decode>
+// How a stream kernel along K multiplies a chunk: as four vectors of f32. They come in sets of
+// kInterleaved, which deal a stretch of the chunk out among them, lane by lane.
+template <typename Decode, int kInterleavedVectors = 2>
 struct InF32 : Decode {
-  static constexpr int kVectors = 4;
-  // The vectors that hold one MXFP8 block.
-  static constexpr int kVectorsPerScale = kMxRun / kLanes;
+  static constexpr int kVectors = 4, kInterleaved = kInterleavedVectors;
 
   static JAX_FP8_INLINE F32 multiply(F32 a, F32 b, F32 sum) { return accumulate(a, b, sum); }
-  // The scales for vector `v` of a chunk.
-  static JAX_FP8_INLINE F32 block_scales(const float* scales, int v) {
-    return splat(scales[v / kVectorsPerScale]);
-  }
 };
 
 // kRows rows of `few` against kColumns rows of an [N][K] weight, `spread` apart from row `n`.
@@ -70,22 +65,27 @@ class DotRows {
     finish(totals);
   }
 
-  // For runs of kMxRun, where a chunk holds whole runs: each is scaled as soon as it is multiplied.
+  // For runs so short that a chunk holds whole ones: each is scaled as soon as it is multiplied.
   // The scales are padded with zeros to whole chunks.
+  template <int kRun>
   JAX_FP8_INLINE void by_blocks() {
+    // Vectors are summed together while each lane stays within a run.
+    constexpr int kPerVector = kChunk / kVectors;
+    constexpr int kTogether = round_up(kRun, Method::kInterleaved * kPerVector) / kPerVector;
     F32 totals[kRows][kColumns] = {};
     const float* first_scales = scales(0);
     const int64_t scale_stride = spread_ * args_.scales.stride;
     walk(args_.weight.cols, [&](int j, const F32* w, int64_t chunk) __attribute__((always_inline)) {
-      const float* chunk_scales = first_scales + j * scale_stride + chunk * (kChunk / kMxRun);
+      const float* chunk_scales = first_scales + j * scale_stride + chunk * (kChunk / kRun);
       JAX_FP8_UNROLL
-      for (int first = 0; first < kVectors; first += Method::kVectorsPerScale) {
-        const F32 scale = Method::block_scales(chunk_scales, first);
+      for (int first = 0; first < kVectors; first += kTogether) {
+        const F32 scale =
+            spread_scales<kTogether * kPerVector / kRun>(chunk_scales + first * kPerVector / kRun);
         JAX_FP8_UNROLL
         for (int i = 0; i < kRows; ++i) {
           F32 sum = {};
           JAX_FP8_UNROLL
-          for (int v = first; v < first + Method::kVectorsPerScale; ++v) {
+          for (int v = first; v < first + kTogether; ++v) {
             sum = Method::multiply(w[v], few(i, v), sum);
           }
           totals[i][j] = multiply_add(sum, scale, totals[i][j]);
@@ -152,13 +152,14 @@ class DotRows {
   const float* few_;
 };
 
-template <typename Method, DType kType, int kRows, bool kByBlocks>
+// kBlock is the length of a run that a chunk holds whole, or 0 for any other.
+template <typename Method, DType kType, int kRows, int kBlock>
 __attribute__((noinline)) bool stream_rows(const StreamArgs& args) {
   Method method;
   const auto dot = [&]<int kColumns>(int64_t n, int64_t spread) __attribute__((always_inline)) {
     DotRows<Method, kType, kRows, kColumns> rows(args, n, spread, method);
-    if constexpr (kByBlocks) {
-      rows.by_blocks();
+    if constexpr (kBlock != 0) {
+      rows.template by_blocks<kBlock>();
     } else {
       rows.by_runs();
     }
@@ -183,11 +184,15 @@ bool stream_by(const StreamArgs& given) {
     with_count<kMaxStreamRows>(given.few_rows - row, [&]<int kRows>() {
       if constexpr (kChunk >= kMxRun && is_fp8(kType)) {
         if (args.scales.run == kMxRun) {
-          clean = stream_rows<Method, kType, kRows, true>(args);
+          clean = stream_rows<Method, kType, kRows, kMxRun>(args);
+          return;
+        }
+        if (args.scales.run == kNvRun) {
+          clean = stream_rows<Method, kType, kRows, kNvRun>(args);
           return;
         }
       }
-      clean = stream_rows<Method, kType, kRows, false>(args);
+      clean = stream_rows<Method, kType, kRows, 0>(args);
     });
   }
   return clean;
