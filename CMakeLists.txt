@@ -38,7 +38,7 @@ add_library(xla_ffi_headers INTERFACE)
 target_include_directories(xla_ffi_headers SYSTEM INTERFACE "${CMAKE_BINARY_DIR}/include")
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE
-  ffi/module.cc ffi/python_call.cc ffi/xla_call.cc ffi/cpu/handlers.cc)
+  ffi/module.cc ffi/python_call.cc ffi/xla_call.cc ffi/cpu/runtime/handlers.cc)
 target_link_libraries(_native PRIVATE jax_fp8_cpu xla_ffi_headers)
 add_subdirectory(ffi/cuda)
 install(TARGETS _native LIBRARY DESTINATION jax_fp8)

@@ -82,5 +82,5 @@ fuzz: setup
 	$(call native_build,fuzz,$(CLANG),-O1 $(SANITIZE) -fsanitize=fuzzer-no-link,-DJAX_FP8_FUZZ=ON)
 	mkdir -p build/fuzz/corpus
 	$(FIXED_ADDRESSES) build/fuzz/tests/native/fuzz_targets build/fuzz/corpus -artifact_prefix=build/fuzz/ \
-	  -dict=tests/native/fuzz_targets.dict -max_len=1024 -len_control=0 -timeout=60 \
+	  -dict=tests/native/targets/fuzz_targets.dict -max_len=1024 -len_control=0 -timeout=60 \
 	  -max_total_time=$(FUZZ_SECONDS)

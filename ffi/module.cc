@@ -1,9 +1,9 @@
 // The Python module: handler capsules and introspection only.
 #include <nanobind/stl/string_view.h>
 
-#include "cpu/handlers.h"
-#include "cpu/launches.h"
-#include "cpu/levels.h"
+#include "cpu/runtime/handlers.h"
+#include "cpu/runtime/launches.h"
+#include "cpu/runtime/levels.h"
 #include "cuda/bindings.h"
 #include "python_call.h"
 

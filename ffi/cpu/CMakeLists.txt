@@ -2,10 +2,14 @@
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
 add_library(jax_fp8_cpu STATIC
-  levels/portable.cc attention.cc attention_mask.cc attention_tile.cc attention_vectors.cc
-  blocked_product.cc caches.cc converter.cc epilogue_runner.cc gather.cc gemm.cc gemm_plan.cc
-  gemm_schedule.cc levels.cc operand_reader.cc packer.cc parallel.cc quantize.cc reduce.cc
-  scratch.cc self_check.cc stream_product.cc trial.cc window_folder.cc write.cc)
+  levels/portable.cc
+  attention/attention.cc attention/mask.cc attention/tile.cc attention/vectors.cc attention/write.cc
+  gemm/blocked_product.cc gemm/epilogue_runner.cc gemm/gemm.cc gemm/operand_reader.cc gemm/packer.cc
+  gemm/plan.cc gemm/schedule.cc gemm/stream_product.cc
+  quantize/converter.cc quantize/quantize.cc
+  reduce/reduce.cc reduce/window_folder.cc
+  runtime/caches.cc runtime/gather.cc runtime/levels.cc runtime/parallel.cc runtime/scratch.cc
+  runtime/self_check.cc runtime/trial.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(jax_fp8_cpu PUBLIC jax_fp8_core Threads::Threads)
 
@@ -27,11 +31,11 @@ endif()
 if(JAX_FP8_MODELS)
   target_sources(jax_fp8_cpu PRIVATE
     levels/avx512f_model.cc levels/avx512_bf16_model.cc levels/model_faults.cc)
-  set_property(SOURCE levels.cc PROPERTY COMPILE_DEFINITIONS JAX_FP8_MODELS)
+  set_property(SOURCE runtime/levels.cc PROPERTY COMPILE_DEFINITIONS JAX_FP8_MODELS)
   # Fully optimizing vectors four times as wide as the registers takes minutes.
   set_property(SOURCE levels/avx512f_model.cc levels/avx512_bf16_model.cc
     PROPERTY COMPILE_OPTIONS -Og)
 endif()
 
 # These only describe calls, once, so build time matters more than speed.
-set_property(SOURCE self_check.cc trial.cc PROPERTY COMPILE_OPTIONS -O1)
+set_property(SOURCE runtime/self_check.cc runtime/trial.cc PROPERTY COMPILE_OPTIONS -O1)

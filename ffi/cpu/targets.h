@@ -3,8 +3,8 @@
 
 #include "attention_problem.h"
 #include "cpu/kernels.h"
-#include "cpu/launches.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/launches.h"
+#include "cpu/runtime/parallel.h"
 #include "gemm_problem.h"
 #include "quantize_problem.h"
 #include "reduce_problem.h"

@@ -3,7 +3,7 @@
 // from Sapphire Rapids. The others follow from published cache sizes and instruction rates.
 #pragma once
 
-#include "cpu/caches.h"
+#include "cpu/runtime/caches.h"
 
 namespace jax_fp8::cpu {
 

@@ -1,0 +1,191 @@
+#include "cpu/attention/vectors.h"
+
+#include <utility>
+
+namespace jax_fp8::cpu {
+namespace {
+
+struct Layout {
+  int64_t keys, depth, spare, staged, strip, panels, end;
+
+  Layout(const Vectors& v, int64_t length, bool packs)
+      : keys(round_up(std::min(length, kBlockKeys), kPadding)), depth(round_up(v.depth, kPadding)) {
+    const int64_t row = padded_stride(v.along_depth ? depth : keys);
+    spare = kBlockKeys;
+    staged = spare + kPadding * row;
+    strip = staged + (v.along_depth ? keys : depth) * row;
+    panels = strip + (packs ? kMaxStripRows * kStripStride : 0);
+    end = panels + (packs ? keys * depth : 0);
+  }
+};
+
+}  // namespace
+
+int64_t VectorProduct::scratch_floats(const Vectors& vectors, int64_t length,
+                                      Multiplier multiplier) {
+  return Layout(vectors, length, multiplier != Multiplier::kStream).end;
+}
+
+VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int64_t length,
+                             Sums sums, Multiplier multiplier, float* scratch)
+    : kernels_(kernels),
+      v_(vectors),
+      length_(length),
+      sums_(sums),
+      packs_(multiplier != Multiplier::kStream),
+      paired_(multiplier == Multiplier::kBf16Terms),
+      dots_(vectors.along_depth == (sums == Sums::kOverDepth)) {
+  const Layout layout(vectors, length, packs_);
+  panel_stride_ = words(sums == Sums::kOverDepth ? layout.depth : layout.keys) * kernels.group;
+  scales_ = scratch;
+  spare_ = scratch + layout.spare;
+  staged_ = scratch + layout.staged;
+  strip_ = scratch + layout.strip;
+  panels_ = scratch + layout.panels;
+}
+
+void VectorProduct::start_head(int64_t head) {
+  data_ = advance(v_.data, v_.dtype, v_.stack.offset() + v_.heads.offset(head));
+  if (v_.scale.present())
+    scale_ = advance(v_.scale.data, v_.scale.dtype, v_.scale.batch.offset(head));
+}
+
+void VectorProduct::start_block(Range block) {
+  block_ = block;
+  has_scales_ = is_packed_ = false;
+}
+
+bool VectorProduct::scales_vary_along_depth() const {
+  return scale_ && !v_.scale.cols.is_constant();
+}
+
+const float* VectorProduct::scales(Range keys) {
+  if (!scale_ || scales_vary_along_depth()) return nullptr;
+  // One strip needs only its own keys' scales, and many share the block's.
+  const Range read = packs_ ? block_ : keys;
+  if (!packs_ || !std::exchange(has_scales_, true)) {
+    gather(kernels_, v_.scale.dtype, scale_, v_.scale.rows, read, scales_);
+    std::fill(scales_ + read.count, scales_ + round_up(read.count, kPadding), 0.f);
+  }
+  return scales_ + (keys.start - read.start);
+}
+
+Window VectorProduct::as_stored(Range keys) const {
+  if (!v_.along_depth)
+    return {v_.dtype, advance(data_, v_.dtype, keys.start), v_.depth, keys.count, v_.stride};
+  return {v_.dtype, advance(data_, v_.dtype, keys.start * v_.stride), keys.count, v_.depth,
+          v_.stride};
+}
+
+Window VectorProduct::staged(Range keys) const {
+  const Window from = as_stored(keys);
+  const int64_t stride = padded_stride(from.cols);
+  kernels_.widen(from, {staged_, stride, kernels_.group});
+  const MappedArray& scale = v_.scale;
+  for (int64_t i = 0; scales_vary_along_depth() && i < from.rows; ++i) {
+    if (v_.along_depth) {
+      const void* first = advance(scale_, scale.dtype, scale.rows.offset(keys.start + i));
+      gather(kernels_, scale.dtype, first, scale.cols, {0, v_.depth}, spare_);
+    } else {
+      const void* first = advance(scale_, scale.dtype, scale.cols.offset(i));
+      gather(kernels_, scale.dtype, first, scale.rows, keys, spare_);
+    }
+    float* row = staged_ + i * stride;
+    kernels_.apply(Op::kMul, row, spare_, spare_, from.cols, row);
+  }
+  return {DType::kF32, staged_, from.rows, from.cols, stride};
+}
+
+Window VectorProduct::read(Range keys) const {
+  return scales_vary_along_depth() ? staged(keys) : as_stored(keys);
+}
+
+void VectorProduct::stream(const Rows& rows, const Window& vectors, const Rows& out) const {
+  const auto kernel = dots_ ? kernels_.attention.dot_vectors : kernels_.attention.mix_vectors;
+  kernel({rows.data, rows.count, rows.stride, vectors, out.data, out.stride});
+}
+
+void VectorProduct::pack() {
+  const Window from = read(block_);
+  const int64_t group = kernels_.group, stride = padded_stride(from.cols);
+  if (!dots_) {
+    const Words panels{panels_, group, panel_stride_};
+    paired_ ? kernels_.bf16->pair_rows(from, 2 * words(from.rows), panels)
+            : kernels_.widen(from, panels);
+  }
+  for (int64_t done = 0; dots_ && done < from.rows; done += kPadding) {
+    const int64_t count = std::min(kPadding, from.rows - done);
+    const void* first = advance(from.data, from.dtype, done * from.stride);
+    const Window part{from.dtype, first, count, from.cols, from.stride};
+    const Words spare{spare_, stride, group};
+    paired_ ? kernels_.bf16->widen(part, {}, spare) : kernels_.widen(part, spare);
+    kernels_.transpose({DType::kF32, spare_, count, words(from.cols), stride},
+                       {panels_ + done / group * panel_stride_, group, panel_stride_});
+  }
+  const int64_t end = block_.start + block_.count;
+  next_block_ = {};
+  if (end == length_) return;
+  const Window next = as_stored({end, std::min(kBlockKeys, length_ - end)});
+  next_block_ = {static_cast<const char*>(next.data), next.rows, next.cols * size_of(next.dtype),
+                 next.stride * size_of(next.dtype)};
+}
+
+// Adds the product over `depth`, or starts it there if that is the first part.
+void VectorProduct::multiply_panels(const Rows& rows, Range depth, const float* panels,
+                                    int64_t cols, const Rows& out) {
+  Window part{DType::kF32, rows.data + depth.start, rows.count, depth.count, rows.stride};
+  const Words strip{strip_, kStripStride, kernels_.group};
+  TileArgs args{.strip = strip_,
+                .panels = panels + words(depth.start) * kernels_.group,
+                .rows = rows.count,
+                .cols = cols,
+                .depth = words(depth.count),
+                .panel_stride = panel_stride_,
+                .row_scales = {},
+                .col_scales = {},
+                .out = out.data,
+                .out_stride = out.stride,
+                .accumulate = depth.start > 0,
+                .lookaheads = &next_block_,
+                .lookahead_count = 1};
+  if (!paired_) {
+    // Scores already lie as a strip does.
+    if (rows.stride == kStripStride) {
+      args.strip = rows.data + depth.start;
+    } else {
+      kernels_.widen(part, strip);
+    }
+    return kernels_.fma.run(args);
+  }
+  part.cols = 2 * args.depth;
+  for (int term = 0; term < 3; ++term, args.accumulate = true) {
+    kernels_.bf16->pair_terms(part, term, false, strip);
+    kernels_.bf16->tile.run(args);
+  }
+}
+
+void VectorProduct::multiply(const Rows& rows, Range keys, const Rows& out) {
+  if (!packs_) return stream(rows, read(keys), out);
+  if (!std::exchange(is_packed_, true)) pack();
+  const int64_t group = kernels_.group, skipped = keys.start - block_.start;
+  if (sums_ == Sums::kOverPositions)
+    return multiply_panels(rows, {0, keys.count}, panels_ + words(skipped) * group, v_.depth, out);
+  for (int64_t i = 0; i * kMaxDepth < v_.depth; ++i) {
+    multiply_panels(rows, piece({0, v_.depth}, kMaxDepth, i),
+                    panels_ + skipped / group * panel_stride_, keys.count, out);
+  }
+}
+
+void VectorProduct::mix_visible(float* weights, Range keys, const float* ceilings, float* out) {
+  const Window vectors = staged(keys);
+  const int64_t key_stride = v_.along_depth ? vectors.stride : 1;
+  const int64_t depth_stride = v_.along_depth ? 1 : vectors.stride;
+  for (int64_t j = 0; j < round_up(keys.count, kPadding); ++j) {
+    if (!(ceilings[j] <= kHiddenScore)) continue;
+    weights[j] = 0;
+    for (int64_t i = 0; i < v_.depth; ++i) staged_[j * key_stride + i * depth_stride] = 0;
+  }
+  stream({weights, 1, 0}, vectors, {out, 1, 0});
+}
+
+}  // namespace jax_fp8::cpu

@@ -1,0 +1,169 @@
+// Runs a product's schedule, and takes each tile from its sums to its results.
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "cpu/gemm/epilogue_runner.h"
+#include "cpu/gemm/schedule.h"
+#include "cpu/gemm/tile_product.h"
+#include "cpu/runtime/scratch.h"
+#include "cpu/targets.h"
+
+namespace jax_fp8::cpu {
+namespace {
+
+class Worker {
+ public:
+  Worker(const GemmProblem& problem, const Kernels& kernels, float* shared)
+      : p_(problem), kernels_(kernels), shared_(shared) {}
+
+  void run(const Section& section, int64_t task) {
+    if (&section != section_) lay_out_scratch(section);
+    const GemmPlan& plan = section.plan;
+    // Tasks go by batch, then by row of tiles or by slice, then by column of tiles.
+    const int64_t col_tiles = section.col_tiles(), col_tile = task % col_tiles;
+    const int64_t steps = section.packs ? section.slices() : section.row_tiles();
+    const int64_t step = task / col_tiles % steps, nth_batch = task / col_tiles / steps;
+    const int64_t batch = section.batches.start + nth_batch;
+
+    const OperandReader lhs(kernels_, p_.lhs, batch, section.k_start, p_.wide_precision);
+    const OperandReader rhs(kernels_, p_.rhs, batch, section.k_start, p_.wide_precision);
+    TileProduct tile{kernels_,
+                     plan,
+                     plan.swapped ? rhs : lhs,
+                     plan.swapped ? lhs : rhs,
+                     {},
+                     piece(section.cols, plan.tile_cols, col_tile),
+                     section.k,
+                     sums_,
+                     padded_stride(plan.tile_cols),
+                     product_,
+                     nullptr};
+    if (plan.shares_panels) {
+      const int64_t column_floats = PanelLayout(plan, section.k, kernels_.group).floats();
+      tile.shared_panels =
+          shared_ + section.shared_offset + (nth_batch * col_tiles + col_tile) * column_floats;
+    }
+    if (section.packs) return pack_shared_panels(tile, step);
+
+    tile.rows = piece(section.rows, plan.tile_rows, step);
+    if (section.k == 0) {
+      std::fill_n(sums_, tile.rows.count * tile.sums_stride, 0.f);
+    } else if (plan.streams()) {
+      tile.panel.prefetch_row_scales(tile.cols);
+      if (std::exchange(packed_batch_, batch) != batch) packed_for_ = nullptr;
+      stream_product(tile, packed_for_);
+    } else {
+      const int count = epilogue_lookaheads(p_, batch, plan.swapped ? tile.cols : tile.rows,
+                                            plan.swapped ? tile.rows : tile.cols, lookaheads_);
+      tile.epilogue_arrays = std::span(lookaheads_).first(count);
+      const SumsTile sums = sums_of(tile, batch, lhs, rhs);
+      return blocked_product(
+          tile, [&](Range rows) { finish(plan, plan.swapped ? sums : sums.part(rows)); });
+    }
+    finish(plan, sums_of(tile, batch, lhs, rhs));
+  }
+
+  const AbsMaxBits& absmax() const { return absmax_; }
+
+ private:
+  void lay_out_scratch(const Section& section) {
+    const GemmPlan& plan = section.plan;
+    const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
+    const int64_t sizes[] = {round_up(plan.tile_rows, kPadding) * wide,
+                             plan.swapped ? kPadding * tall : 0,
+                             std::max(tall, wide),
+                             std::max(tall, wide),
+                             epilogue_scratch(p_.epilogue),
+                             plan.streams() ? stream_scratch(plan, section.k)
+                                            : blocked_scratch(plan, section.k, kernels_.group)};
+    float* next = thread_scratch(std::accumulate(sizes, std::end(sizes), int64_t{0}));
+    const int64_t* size = sizes;
+    for (float** area : {&sums_, &turned_, &row_scales_, &col_scales_, &values_, &product_}) {
+      *area = next;
+      next += *size++;
+    }
+    section_ = &section;
+    packed_batch_ = -1;
+  }
+
+  // The tile's place in the result, and its scales.
+  SumsTile sums_of(const TileProduct& tile, int64_t batch, const OperandReader& lhs,
+                   const OperandReader& rhs) {
+    const bool swapped = tile.plan.swapped;
+    const Range rows = swapped ? tile.cols : tile.rows, cols = swapped ? tile.rows : tile.cols;
+    const auto scales_of = [&](const OperandReader& operand, Range range, float* out) -> float* {
+      if (tile.k == 0 || !operand.has_row_scales()) return nullptr;
+      operand.read_scales(range, 0, out);
+      return out;
+    };
+    return {batch,
+            rows,
+            cols,
+            sums_,
+            tile.sums_stride,
+            scales_of(lhs, rows, row_scales_),
+            scales_of(rhs, cols, col_scales_)};
+  }
+
+  // A swapped plan's sums are the result's transpose.
+  void finish(const GemmPlan& plan, const SumsTile& tile) {
+    if (!plan.swapped) return run_epilogue(kernels_, p_, tile, values_, absmax_);
+    SumsTile turned = tile;
+    turned.sums = turned_;
+    turned.stride = padded_stride(plan.tile_rows);
+    for (int64_t done = 0; done < tile.rows.count; done += kPadding) {
+      turned.rows = {tile.rows.start + done, std::min(kPadding, tile.rows.count - done)};
+      if (tile.row_scales) turned.row_scales = tile.row_scales + done;
+      kernels_.transpose(
+          {DType::kF32, tile.sums + done, tile.cols.count, turned.rows.count, tile.stride},
+          {turned_, turned.stride, kernels_.group});
+      run_epilogue(kernels_, p_, turned, values_, absmax_);
+    }
+  }
+
+  const GemmProblem& p_;
+  const Kernels& kernels_;
+  float* const shared_;
+  const Section* section_ = nullptr;
+  int64_t packed_batch_ = -1;
+  const StreamKernel* packed_for_ = nullptr;
+  float *sums_, *turned_, *row_scales_, *col_scales_, *values_, *product_;
+  Lookahead lookaheads_[kMaxEpilogueArrays];
+  AbsMaxBits absmax_ = {};
+};
+
+}  // namespace
+
+Kernel choose_kernel(GemmProblem p, const Kernels& kernels) {
+  p.n = std::max<int64_t>(p.n, 1);
+  const int64_t rows = p.grouped ? ceil_div(p.m, std::max<int64_t>(p.batch, 1)) : p.m;
+  return plan_gemm(p, std::max<int64_t>(rows, 1), kernels, 1).kernel;
+}
+
+void run(const GemmProblem& p, const Kernels& kernels, const Pool& pool) {
+  const Schedule schedule = schedule_gemm(p, kernels, pool.threads);
+  if (!schedule.sections.empty()) count_launch(schedule.sections.front().plan.kernel);
+  const SharedScratch shared(schedule.shared_floats);
+  std::mutex mutex;
+  AbsMaxBits absmax = {};
+  run_stages(pool, schedule.threads, schedule.stage_ends, [&](TaskQueue& queue) {
+    Worker worker(p, kernels, shared.data());
+    while (const auto task = queue.take()) {
+      const Section& section =
+          *std::ranges::upper_bound(schedule.sections, *task, {}, &Section::end_task);
+      worker.run(section, *task - section.first_task);
+    }
+    // Most products have no absmax, and need not queue for the lock.
+    if (worker.absmax() == AbsMaxBits{}) return;
+    const std::lock_guard lock(mutex);
+    for (int i = 0; i < kMaxResults; ++i) absmax[i] = std::max(absmax[i], worker.absmax()[i]);
+  });
+  for (size_t i = 0; i < p.results.size(); ++i) {
+    const float largest = float_from_bits(absmax[i]);
+    if (p.epilogue.results[i].absmax)
+      kernels.narrow(&largest, 1, p.results[i].dtype, p.results[i].data);
+  }
+}
+
+}  // namespace jax_fp8::cpu

@@ -1,0 +1,43 @@
+// Chooses a kernel and its blocking from the shape and the level's tuning.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/runtime/launches.h"
+#include "gemm_problem.h"
+
+namespace jax_fp8::cpu {
+
+// Kernels compute tiles whose rows come from a "strip" operand and whose columns come from a
+// "panel" operand. In a stream kernel those are the few rows and the weight.
+//
+// Only the tile's size and `shares_panels` depend on the threads and the caches, and no sum's
+// order depends on those.
+struct GemmPlan {
+  Kernel kernel;
+  bool swapped = false;  // The strip operand is the rhs, so tiles are computed transposed.
+  int64_t tile_rows = 0, tile_cols = 0;  // MC and NC
+  int64_t k_step = 0;                    // KC
+  bool paired = false;                   // A word is two bf16.
+  // The panels are packed once for all tiles, and not by each.
+  bool shares_panels = false;
+
+  int strip_terms = 1, panel_terms = 1;  // bf16 terms that each operand is split into.
+  int64_t scaled_run = 0;                // If not 0, the sums of each such run of K are scaled.
+
+  bool streams() const { return kernel != Kernel::kBlockedF32 && kernel != Kernel::kBlockedBF16; }
+  bool stages_tiles() const { return kernel == Kernel::kStagedAlongK && paired; }
+};
+
+// A scale along K is multiplied into its operand as that is packed, if the words can hold the
+// result. Two bf16 can only if it is a power of two.
+constexpr bool scales_as_packed(bool paired, DType scale_dtype) {
+  return !paired || scale_dtype == DType::kE8M0;
+}
+
+// The most floats of packed panels that `threads` threads share at once.
+int64_t shared_floats_limit(int64_t threads);
+
+// Plans one m x N x K product, cut so that `threads` threads can share it.
+GemmPlan plan_gemm(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads);
+
+}  // namespace jax_fp8::cpu

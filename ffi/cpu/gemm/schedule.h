@@ -1,0 +1,40 @@
+// Lays a whole call out as numbered tasks: its batches or groups, and the packing that they share.
+#pragma once
+
+#include <vector>
+
+#include "cpu/gemm/plan.h"
+#include "cpu/runtime/gather.h"
+
+namespace jax_fp8::cpu {
+
+// Tasks of one kind, on products that share a plan: part of a batch, or of one group's rows.
+struct Section {
+  GemmPlan plan;
+  Range batches, rows, cols;  // Rows of the strip operand, and of the panel operand.
+  int64_t k;                  // 0 for the rows past the last group.
+  int64_t k_start;            // Not 0 only if groups cut K.
+  // Where its panels lie in the shared block, as [batch][column of tiles][slice].
+  int64_t shared_offset = 0;
+  // A task packs one slice of the panels for a column of tiles, or else computes one tile.
+  bool packs = false;
+  int64_t first_task = 0, end_task = 0;
+
+  int64_t row_tiles() const { return ceil_div(rows.count, plan.tile_rows); }
+  int64_t col_tiles() const { return ceil_div(cols.count, plan.tile_cols); }
+  int64_t slices() const { return ceil_div(k, plan.k_step); }
+  int64_t tasks() const { return batches.count * col_tiles() * (packs ? slices() : row_tiles()); }
+};
+
+// The call goes in rounds: a stage that fills the shared block, if any section uses it, and then a
+// stage of tiles.
+struct Schedule {
+  int64_t threads;
+  std::vector<Section> sections;
+  std::vector<int64_t> stage_ends;
+  int64_t shared_floats = 0;
+};
+
+Schedule schedule_gemm(const GemmProblem& p, const Kernels& kernels, int64_t available_threads);
+
+}  // namespace jax_fp8::cpu

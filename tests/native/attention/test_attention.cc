@@ -1,0 +1,149 @@
+// Attention's two kernels: every tail, layout and format, and what a mask leaves unread.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmath>
+
+#include "attention/attention.h"
+#include "runtime/shared_work.h"
+
+namespace jax_fp8::test {
+namespace {
+
+constexpr Launches kStreamed = just(Kernel::kAttentionStream);
+constexpr Launches kBlocked = just(Kernel::kAttentionBlocked);
+
+LEVEL_TEST(every_count_of_rows) {
+  for (int64_t rows = 1; rows <= 25; ++rows) {
+    const Attend attend =
+        random_attention({1, rows, 1, 30 + rows, 33, 70 - rows}, kE4M3FN, rows % 5);
+    CHECK(check(attend, level) == (rows <= 8 ? kStreamed : kBlocked));
+  }
+}
+
+LEVEL_TEST(every_tail_in_both_layouts) {
+  for (const int64_t size : {1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97}) {
+    for (const bool along_depth : {true, false}) {
+      for (const int64_t rows : {2, 9}) {
+        check(random_attention({1, rows, 1, size, 5, 3}, kE4M3FN, along_depth), level);
+        check(random_attention({2, rows, 1, 6, size}, kBF16, along_depth), level);
+      }
+    }
+  }
+  check(random_attention({1, 9, 1, 3, cpu::kMaxDepth + 6, 2}), level);
+  check(random_attention({2, 3, 1, 0, 4}), level);
+}
+
+LEVEL_TEST(every_format_and_kind_of_scale) {
+  for (const DType dtype : {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBF16, kF16, kF32}) {
+    for (const int64_t rows : {3, 10}) {
+      Attend attend = random_attention({2, rows, 1, 40, 72}, dtype, random_bits() % 2);
+      attend.key.add_scale(any_of({kE8M0, kBF16}), any_of<Shape>({{0, 0, 0}, {1, 32, 32}}));
+      attend.value.add_scale(kF16, any_of<Shape>({{0, 1, 1}, {1, 1, 0}, {7, 7, 7}}));
+      attend.result = any_of({kF32, kBF16, kF16});
+      check(attend, level);
+    }
+  }
+}
+
+// The windows begin and end inside blocks, and leave some rows without a key.
+LEVEL_TEST(windows_across_blocks_and_parts) {
+  for (const float fill : {-1e30f, -2.f, -kInfinity}) {
+    for (const auto& [rows, first, last] :
+         {std::tuple{1, 270, 1100}, {7, -9, -3}, {26, 250, 290}}) {
+      Attend attend = random_attention({1, rows, 2, rows == 1 ? 1300 : 530, 3});
+      add_window(attend, first, last, fill);
+      check(attend, level);
+    }
+  }
+}
+
+// Whether the level's bf16 tile took part in a check.
+bool runs_on_terms(const Attend& attend, const Level& level) {
+  static void (*run)(const cpu::TileArgs&);
+  static bool ran;
+  cpu::Bf16Kernels watched = *level.kernels.bf16;
+  run = watched.tile.run;
+  ran = false;
+  watched.tile.run = [](const cpu::TileArgs& args) {
+    ran = true;
+    run(args);
+  };
+  Level copy = level;
+  copy.kernels.bf16 = &watched;
+  check(attend, copy);
+  return ran;
+}
+
+LEVEL_TEST(deep_fp8_vectors_meet_bf16_terms) {
+  if (!level.kernels.tuning.splits_f32) return;
+  for (const bool along_depth : {true, false}) {
+    for (const auto& [rows, length] : {std::pair{9, 1}, {16, 33}, {17, 95}, {33, 290}, {70, 40}}) {
+      Attend attend = random_attention({1, rows, 1, length, 64 + rows % 16, 97 - rows % 32},
+                                       any_of({kE4M3FN, kE4M3FNUZ, kE5M2FNUZ}), along_depth);
+      CHECK(runs_on_terms(attend, level));
+      add_window(attend, length / 4 + 1, length);
+      CHECK(runs_on_terms(attend, level));
+    }
+  }
+  CHECK(runs_on_terms(random_attention({1, 9, 1, 3, cpu::kMaxDepth + 6, 64}), level));
+
+  Attend scaled = random_attention({2, 10, 1, 40, 72});
+  scaled.key.add_scale(kF32, {1, 1, 0});
+  scaled.value.add_scale(kF32, {1, 1, 0});
+  CHECK(runs_on_terms(scaled, level));
+  scaled.value.add_scale(kF32, {1, 1, 32});
+  CHECK(!runs_on_terms(scaled, level));
+  CHECK(!runs_on_terms(random_attention({2, 10, 1, 40, 72}, kE5M2), level));
+}
+
+LEVEL_TEST(a_hidden_nan_stays_out_of_a_strip_that_multiplies_it) {
+  Attend attend = random_attention({1, 17, 1, 95, 64});
+  add_window(attend, 1, 95);
+  const Array clean = solved(attend.request(), level).results[0];
+  attend.key.data.set(0, NAN);
+  attend.value.data.set(0, NAN);
+  const Array result = solved(attend.request(), level).results[0];
+  // Such a row is summed again, in another order.
+  for (int64_t i = 0; i < clean.size(); ++i) CHECK(std::abs(result.get(i) - clean.get(i)) < 1e-5);
+}
+
+// Makes the pages that lie wholly within these positions fault.
+void forbid(const Array& array, int64_t first, int64_t end) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE), base = uintptr_t(array.memory.get());
+  const int64_t bytes = array.buffer().stride(0) * size_of(array.dtype);
+  const uintptr_t low = round_up(base + first * bytes, page);
+  const uintptr_t high = (base + end * bytes) / page * page;
+  CHECK(low < high && mprotect(reinterpret_cast<void*>(low), high - low, PROT_NONE) == 0);
+}
+
+LEVEL_TEST(masked_blocks_are_never_read) {
+  constexpr int64_t kLength = 6144;
+  for (const int64_t rows : {1, 12, 50}) {
+    for (const std::string kind : {"window", "truths", "penalty", "bias"}) {
+      Attend attend = random_attention({1, rows, 1, kLength, 16});
+      std::vector<double> truths(kLength), bias(kLength, -1e9);
+      for (const int64_t seen : {2100, 2101, 4200}) truths[seen] = 1, bias[seen] = 0;
+      if (kind == "window") {
+        add_window(attend, 2100, 2200);
+      } else if (kind == "bias") {
+        attend.biases = {array_of(kF32, {1, 1, 1, kLength}, bias)};
+        attend.scores += "; add b0";
+      } else {
+        attend.masks = {array_of(kBool, {1, 1, 1, kLength}, truths)};
+        attend.add_step(kind == "truths" ? "where m0" : "penalty m0", -1e9);
+      }
+      const Request request = attend.request(), expected = solved(request, level);
+      for (const Array& array : {attend.key.data, attend.value.data}) {
+        forbid(array, 0, 2048);
+        forbid(array, 2400, 4096);
+        forbid(array, 4500, kLength);
+      }
+      CHECK(same_results(solved(request, level), expected), request);
+      CHECK(std::isfinite(expected.results[0].get(0)));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jax_fp8::test
