@@ -35,7 +35,8 @@ def remedies(weight: Readable, scale: Tensor, config: Config) -> list[Remedy]:
     found = []
     for grid in _grids(shape, scale.shape):
         sizes = [_sizes(n, count, sorted(stated)) for n, count in zip(shape, grid, strict=True)]
-        found += [f"({', '.join(each)})" for each in itertools.product(*sizes)]
+        blocks = itertools.product(*sizes)
+        found += [f"({', '.join(each)})" for each in itertools.islice(blocks, _MOST_REMEDIES)]
     if not found or len(shape) < 2:
         return [Remedy("you know its blocks", "blocks", "(rows, columns)")]
     return [block_remedy(block) for block in found[:_MOST_REMEDIES]]

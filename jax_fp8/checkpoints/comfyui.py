@@ -1,11 +1,11 @@
 """ComfyUI's record of each layer: a `comfy_quant` tensor of JSON, or an entry in the header."""
 
-import json
 from collections.abc import Collection
+from dataclasses import replace
 
 from jax_fp8.checkpoints.config import MX, PER_ROW, Json
 from jax_fp8.checkpoints.container import Tensor
-from jax_fp8.checkpoints.json_files import MALFORMED
+from jax_fp8.checkpoints.json_files import MALFORMED, parse_settings
 from jax_fp8.checkpoints.layouts import TILED, Layout
 from jax_fp8.checkpoints.refusals import LayoutError, unknown_metadata
 from jax_fp8.recipes import checked_block
@@ -32,7 +32,7 @@ def weight_name(record_name: str) -> str | None:
 
 def header_records(text: str, names: Collection[str]) -> dict[str, Json]:
     """The record of each weight, under its name in `names` if it is there."""
-    root = json.loads(text)
+    root = parse_settings(text)
     version = str(root.get("format_version", "1"))
     if version.partition(".")[0] != "1":
         raise ValueError(f"its format_version is {version}")
@@ -55,12 +55,12 @@ def read_layout(
     weight: Tensor, in_tensor: Tensor | None, in_header: Json, ignored: Collection[str]
 ) -> Layout:
     try:
-        own = {} if in_tensor is None else _flat(json.loads(in_tensor.read().tobytes()))
+        own = {} if in_tensor is None else _flat(parse_settings(in_tensor.read().tobytes()))
         for key in own.keys() & in_header.keys():
             if own[key] != in_header[key]:
                 cause = f"{in_tensor} gives {key!r} as {own[key]!r}, but the header gives "
                 raise unknown_metadata(f"{cause}{in_header[key]!r}", HEADER_KEY)
-        return _layout(weight, in_header | own, ignored)
+        return replace(_layout(weight, in_header | own, ignored), is_scaled=True)
     except LayoutError:
         raise
     except MALFORMED as error:

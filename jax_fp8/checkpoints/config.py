@@ -9,13 +9,32 @@ import numpy as np
 
 from jax_fp8 import formats
 from jax_fp8.blocks import Block
-from jax_fp8.checkpoints.json_files import MALFORMED, read_object
+from jax_fp8.checkpoints import limits
+from jax_fp8.checkpoints.json_files import MALFORMED, read_object, whole_as_int
 from jax_fp8.recipes import checked_block
 
 # Hugging Face's, ModelOpt's and Mistral's.
 FILES = ("config.json", "hf_quant_config.json", "params.json")
-METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt", "quark", "fbgemm_fp8", "torchao")
+METHODS = (
+    "fp8",
+    "mxfp8",
+    "mxfp4",
+    "compressed-tensors",
+    "modelopt",
+    "quark",
+    "fbgemm_fp8",
+    "torchao",
+    "quanto",
+)
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+# Each exporter's key for the modules that it did not quantize.
+_LEFT_OUT_KEYS = (
+    "ignore",
+    "ignored_layers",
+    "modules_to_not_convert",
+    "exclude_modules",
+    "exclude",
+)
 # Where a multimodal model keeps its language model's settings.
 LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
 # compressed-tensors' rotations, and those of their locations that the exporter merges into weights.
@@ -44,12 +63,30 @@ class Config:
     blocks: tuple[Block | None, ...] = (None,)
     # Where the model must rotate its activations as it runs, to match its rotated weights.
     rotated: tuple[str, ...] = ()
+    # Whether some layers are in FP4, which files hold as plain bytes.
+    has_fp4: bool = False
+    # The modules that the quantization left out.
+    left_out: frozenset[str] = frozenset()
 
     def quantized(self, file: Path, settings: Json, ignored: Collection[str]) -> "Config":
         method = None if "quant_method" in ignored else _method(settings)
         rotated = () if TRANSFORMS in ignored else _rotated_activations(settings)
-        blocks = _blocks(method, settings)
-        return replace(self, file=file, method=method, blocks=blocks, rotated=rotated)
+        left_out = (str(name) for key in _LEFT_OUT_KEYS for name in settings.get(key) or ())
+        return replace(
+            self,
+            file=file,
+            method=method,
+            blocks=_blocks(method, settings),
+            rotated=rotated,
+            has_fp4=self.has_fp4 or _has_fp4(method, settings),
+            left_out=frozenset(left_out),
+        )
+
+    def scales(self, weight: str) -> bool:
+        """Whether the quantization covers a matrix. A pattern for what it omits is not trusted."""
+        module = weight.removesuffix(".weight")
+        is_left_out = module in self.left_out or module.rpartition(".")[2] in self.left_out
+        return self.file is not None and not is_left_out
 
 
 def read_config(folder: Path, ignored: Collection[str]) -> Config:
@@ -58,14 +95,15 @@ def read_config(folder: Path, ignored: Collection[str]) -> Config:
         # A broken link is read too, so that it fails and the block size is not guessed.
         if not (file.exists() or file.is_symlink()):
             continue
-        root = read_object(file)
+        root = read_object(file, whole_as_int)
         try:
             sections = [root, *(root.get(key) or {} for key in LANGUAGE_MODELS)]
             config = replace(
                 config,
-                dtype=config.dtype or next(_dtypes(sections), None),
+                dtype=config.dtype or wide_dtype(sections),
                 model_types=config.model_types or model_types(sections),
                 qkv_rows=config.qkv_rows or next(_qkv_rows(sections), None),
+                has_fp4=config.has_fp4 or any(map(_has_fp4_experts, sections)),
             )
             if quantization := next(_quantizations(sections), None):
                 config = config.quantized(file, quantization, ignored)
@@ -94,11 +132,10 @@ def _qkv_rows(sections: list[Json]) -> Iterator[tuple[int, ...]]:
             yield heads * size, kv_heads * size, kv_heads * value_size
 
 
-def _dtypes(sections: list[Json]) -> Iterator[np.dtype]:
-    for section in sections:
-        for key in ("dtype", "torch_dtype"):
-            name = str(section.get(key)).removeprefix("torch.")
-            yield from (dtype for dtype in formats.WIDE if dtype.name == name)
+def wide_dtype(sections: list[Json]) -> np.dtype | None:
+    given = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+    names = (str(name).removeprefix("torch.") for name in given)
+    return next((dtype for name in names for dtype in formats.WIDE if dtype.name == name), None)
 
 
 def _quantizations(sections: list[Json]) -> Iterator[Json]:
@@ -124,6 +161,23 @@ def _rotated_activations(quantization: Json) -> tuple[str, ...]:
     return tuple(sorted(locations.difference(MERGED)))
 
 
+def _has_fp4_experts(section: Json) -> bool:
+    """DeepSeek V4 says so beside its quantization, or not at all."""
+    default = "fp4" if section.get("model_type") == "deepseek_v4" else None
+    return section.get("expert_dtype", default) == "fp4"
+
+
+def _has_fp4(method: str | None, quantization: Json) -> bool:
+    if method == "compressed-tensors":
+        groups = (quantization.get("config_groups") or {}).values()
+        weights = (group.get("weights") or {} for group in groups if not isinstance(group, list))
+        return any((each.get("type"), each.get("num_bits")) == ("float", 4) for each in weights)
+    if method == "modelopt":
+        layers = (quantization.get("quantized_layers") or {"*": quantization}).values()
+        return any("FP4" in str(layer.get("quant_algo")).upper() for layer in layers)
+    return method == "mxfp4" or _has_fp4_experts(quantization)
+
+
 def _blocks(method: str | None, quantization: Json) -> tuple[Block | None, ...]:
     blocks: list[Any] = []
     if method not in (None, *METHODS):
@@ -146,7 +200,10 @@ def _blocks(method: str | None, quantization: Json) -> tuple[Block | None, ...]:
         blocks = [_modelopt_block(layer) for layer in per_layer]
     elif named_groups := quantization.get("config_groups"):
         blocks = [_group_block(group) for group in named_groups.values()]
-    return tuple(dict.fromkeys(map(_checked, blocks))) or (None,)
+    distinct = tuple(dict.fromkeys(map(_checked, blocks)))
+    if len(distinct) > limits.BLOCKS:
+        raise ValueError(f"it has {len(distinct)} different blocks; the limit is {limits.BLOCKS}")
+    return distinct or (None,)
 
 
 def _checked(block: Any) -> Block | None:

@@ -11,16 +11,13 @@ from jax_fp8.checkpoints.container import Tensor
 
 
 @dataclass(frozen=True)
-class Rearranged:
-    """A tensor whose elements the file holds in another order, or with padding."""
+class Derived:
+    """An array that the file holds in another form: reordered, padded, or in fewer bits."""
 
-    source: Tensor
+    source: "Readable"
     shape: Shape
-    rearrange: Callable[[np.ndarray], np.ndarray]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.source.dtype
+    dtype: np.dtype
+    derive: Callable[[np.ndarray], np.ndarray]
 
     @property
     def nbytes(self) -> int:
@@ -30,10 +27,10 @@ class Rearranged:
         return str(self.source)
 
     def read(self) -> np.ndarray:
-        return np.ascontiguousarray(self.rearrange(self.source.read()))
+        return np.ascontiguousarray(self.derive(self.source.read()))
 
 
-Readable = Tensor | Rearranged
+Readable = Tensor | Derived
 
 
 @dataclass(frozen=True)

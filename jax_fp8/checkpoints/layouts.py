@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_fp8.blocks import Block, Shape, grid_shape
 from jax_fp8.checkpoints.container import Tensor
-from jax_fp8.checkpoints.entries import Readable, Rearranged
+from jax_fp8.checkpoints.entries import Derived, Readable
 from jax_fp8.checkpoints.refusals import LayoutError, Remedy
 from jax_fp8.recipes import checked_block
 
@@ -28,8 +28,10 @@ class Layout:
     scale_order: str | None = None
     shape: Shape | None = None  # Without the stored weight's padding.
     dtype: np.dtype | None = None
-    # Whether the file's exporter tiles MXFP8 scales, which can then have their logical shape.
+    # Whether the file's exporter tiles block scales, which can then have their logical shape.
     may_be_tiled: bool = False
+    # Whether a record says that the weight has a scale.
+    is_scaled: bool = False
 
 
 def checked_uneven_block(block: Any) -> UnevenBlock:
@@ -139,10 +141,10 @@ def as_even_grid(
                 values = values.repeat(grid_shape(sizes, (size,) * len(sizes)), axis)
         return values
 
-    return Rearranged(scale, grid_shape(weight.shape, even), rearrange), even
+    return Derived(scale, grid_shape(weight.shape, even), scale.dtype, rearrange), even
 
 
 def unpadded(weight: Tensor, shape: Shape | None) -> Readable:
     if shape is None or shape == weight.shape:
         return weight
-    return Rearranged(weight, shape, lambda values: values[tuple(map(slice, shape))])
+    return Derived(weight, shape, weight.dtype, lambda values: values[tuple(map(slice, shape))])

@@ -1,19 +1,23 @@
 """`load`: plan from the headers alone, so that errors come early, and then read."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import jax
 from jax.typing import DTypeLike
 
 from jax_fp8 import formats
 from jax_fp8.checkpoints import placement, planning, saved_format, trees
-from jax_fp8.checkpoints.entries import Entry, Scaled
+from jax_fp8.checkpoints.entries import Entry, Scaled, Value
 from jax_fp8.checkpoints.extras import require
 from jax_fp8.checkpoints.hub import local_path
 from jax_fp8.checkpoints.patterns import Names
 from jax_fp8.checkpoints.shards import read_headers
+
+Transform = Callable[[str, Any], Any]
 
 _SECONDS_BEFORE_PROGRESS_BAR = 2.0
 
@@ -30,6 +34,7 @@ def load(
     ignore_metadata: str | Iterable[str] = (),
     shardings: Any = None,
     like: Any = None,
+    transform: Transform | None = None,
 ) -> Any:
     """Reads a safetensors file, an index, a folder or a Hugging Face name.
 
@@ -46,28 +51,39 @@ def load(
 
     `shardings` is one sharding, the wide model's tree of them, a dict of patterns, or a function of
     a name and a shape. Each piece goes straight to its device.
+
+    `transform(name, array)` replaces each array once it is read and placed, and before the next is
+    read. So a model that fits only in FP8 can be quantized on the way in.
     """
     wide = None if dtype is None else formats.checked(dtype, formats.WIDE, "dtype")
+    if not (transform is None or callable(transform)):
+        raise TypeError(f"transform must be a function of a name and an array; got {transform!r}")
     overrides = planning.checked_overrides(blocks, scale_order, ignore_metadata)
+    selection = planning.Selection(include, exclude, raw)
     source = local_path(path)
-    headers = read_headers(source)
     folder = source if source.is_dir() else source.parent
-    entries = planning.plan(headers, folder, planning.Selection(include, exclude, raw), overrides)
-    if wide is not None:
-        entries |= {n: replace(e, dtype=wide) for n, e in entries.items() if isinstance(e, Scaled)}
+    with ExitStack() as open_files:
+        headers = read_headers(source, open_files)
+        entries = planning.plan(headers, folder, selection, overrides)
+        if wide is not None:
+            scaled = {name: entry for name, entry in entries.items() if isinstance(entry, Scaled)}
+            entries |= {name: replace(entry, dtype=wide) for name, entry in scaled.items()}
 
-    def assembled(leaves: Mapping[str, Any]) -> Any:
-        if like is not None and like is not dict:
-            return trees.filled(like, leaves)
-        if like is None and not raw and saved_format.holds_tree(headers[0]):
-            return trees.rebuilt(saved_format.description(headers[0]), leaves)
-        return leaves
+        def assembled(leaves: Mapping[str, Any]) -> Any:
+            if like is not None and like is not dict:
+                return trees.filled(like, leaves)
+            if like is None and not raw and saved_format.holds_tree(headers[0]):
+                return trees.rebuilt(saved_format.description(headers[0]), leaves)
+            return leaves
 
-    assembled(entries)  # A structure that does not fit fails before anything is read.
-    return assembled(_read(entries, placement.plan(shardings, entries)))
+        # A structure that does not fit fails before anything is read. A transform may reshape.
+        assembled(entries if transform is None else dict.fromkeys(entries))
+        return assembled(_read(entries, placement.plan(shardings, entries), transform))
 
 
-def _read(entries: Mapping[str, Entry], placements: Mapping[str, Any]) -> dict[str, Any]:
+def _read(
+    entries: Mapping[str, Entry], placements: Mapping[str, Any], transform: Transform | None
+) -> dict[str, Any]:
     arrays = {}
     with require("tqdm.auto").tqdm(
         desc="Loading",
@@ -78,5 +94,19 @@ def _read(entries: Mapping[str, Entry], placements: Mapping[str, Any]) -> dict[s
     ) as progress:
         for name, entry in entries.items():
             arrays[name] = placement.read(entry, placements.get(name))
+            if transform is not None and not isinstance(entry, Value):
+                arrays[name] = _transformed(transform, name, arrays[name])
             progress.update(entry.nbytes)
     return arrays
+
+
+def _transformed(transform: Transform, name: str, array: Any) -> Any:
+    try:
+        # Without the wait, reading would run ahead and pile up the arrays to be replaced.
+        result = jax.block_until_ready(transform(name, array))
+    except Exception as error:
+        error.add_note(f"load's transform was given {name!r}")
+        raise
+    if result is None:
+        raise TypeError(f"transform returned None for {name!r}; leave arrays out with exclude=")
+    return result

@@ -1,20 +1,19 @@
 """What a checkpoint's headers and records say of its weights. Nothing unknown is passed over."""
 
-import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from jax_fp8 import formats
-from jax_fp8.checkpoints import comfyui, torchao
-from jax_fp8.checkpoints.config import METHODS, Config, Json
+from jax_fp8.checkpoints import comfyui, four_bit, quanto, torchao
+from jax_fp8.checkpoints.config import METHODS, Config, Json, wide_dtype
 from jax_fp8.checkpoints.container import Header, Tensor
-from jax_fp8.checkpoints.json_files import MALFORMED
+from jax_fp8.checkpoints.json_files import MALFORMED, parse_settings
 from jax_fp8.checkpoints.layouts import Layout
 from jax_fp8.checkpoints.refusals import unknown_metadata
 
-_CONFIG_KEY = "quantization_config"
+CONFIG_KEY = "quantization_config"
 _ABOUT_LAYOUT = re.compile(
     r"swizzl|convrot|hadamard|(block|group)_?size|fp8_block|(scale|weight)_(layout|order)", re.I
 )
@@ -42,7 +41,15 @@ class Metadata:
         }
         stored = {name: tensor for header in headers for name, tensor in header.tensors.items()}
         # Under the names that the model gives them.
-        self.tensors = torchao.renamed(stored, self._torchao)
+        self.tensors: dict[str, Tensor] = {}
+        for name, tensor in stored.items():
+            usual = (
+                torchao.usual_name(name, self._torchao)
+                or quanto.usual_name(name)
+                or four_bit.usual_name(tensor)
+            )
+            is_free = usual not in stored and usual not in self.tensors
+            self.tensors[usual if usual and is_free else name] = tensor
         self.configs = {header.file: config for header in headers}
         self._comfy_tensors: dict[str, Tensor] = {}
         if comfyui.RECORD not in ignored:
@@ -54,6 +61,8 @@ class Metadata:
         self._unmatched: dict[Path, str] = {}
         # The files that ComfyUI's tools wrote, whether or not their records are ignored.
         self._comfy_files = {t.file for name, t in stored.items() if comfyui.weight_name(name)}
+        # ModelOpt's single files, whose NVFP4 scales it tiles on request, and leaves no record.
+        self._modelopt_files: set[Path] = set()
         for header in headers:
             self._read_header(header)
 
@@ -65,26 +74,28 @@ class Metadata:
         }
         algorithm = None
         # The config comes first, since it shows whose records the others are.
-        for key in sorted(metadata, key=lambda key: key != _CONFIG_KEY):
+        for key in sorted(metadata, key=lambda key: key != CONFIG_KEY):
             try:
-                if key == _CONFIG_KEY:
-                    algorithm = self._read_config(header.file, json.loads(metadata[key]))
+                if key == CONFIG_KEY:
+                    algorithm = self._read_config(header.file, parse_settings(metadata[key]))
                 elif key == comfyui.HEADER_KEY:
                     self._read_records(header.file, metadata[key], algorithm)
                 elif _is_unknown(key, metadata[key]):
                     self._unknown.setdefault(header.file, (key, f"{metadata[key]:.80}"))
             except MALFORMED as error:
                 self._unknown.setdefault(header.file, (key, repr(error)))
-        if comfyui.HEADER_KEY in header.metadata and algorithm is None:
+        if algorithm is not None:
+            self._modelopt_files.add(header.file)
+        elif comfyui.HEADER_KEY in header.metadata:
             self._comfy_files.add(header.file)
 
     def _read_config(self, file: Path, settings: Json) -> str | None:
-        """ModelOpt puts its config in the header of a single file. Returns its algorithm."""
+        """ModelOpt and `save` put the config in the header too. Returns ModelOpt's algorithm."""
         config = self.configs[file].quantized(file, settings, self._ignored)
         if config.method is None and "quant_method" not in self._ignored:
             raise ValueError("it names no quant_method")
         if config.blocks != (None,) or config.rotated or self.configs[file].file is None:
-            self.configs[file] = config
+            self.configs[file] = replace(config, dtype=wide_dtype([settings]) or config.dtype)
         elif config.method not in (None, *METHODS):
             raise ValueError(f"its quant_method is {config.method}")
         return settings.get("quant_algo", "").lower() or None
@@ -100,7 +111,10 @@ class Metadata:
 
     def layout(self, name: str) -> Layout:
         """What is stated of the array with this name. Raises if some of it is not understood."""
-        may_be_tiled = self.tensors[name].file in self._comfy_files
+        weight = self.tensors[name]
+        may_be_tiled = weight.file in self._comfy_files or (
+            weight.file in self._modelopt_files and not formats.is_fp8(weight.dtype)
+        )
         return replace(self._recorded_layout(name), may_be_tiled=may_be_tiled)
 
     def _recorded_layout(self, name: str) -> Layout:
@@ -111,6 +125,8 @@ class Metadata:
             raise unknown_metadata(cause, key)
         if name in self._torchao:
             return torchao.read_layout(weight, self._torchao[name], self._ignored)
+        if quanto.is_data(weight.name):
+            return quanto.layout(weight, self.tensors.get(f"{name}_scale"))
         if name in self._comfy_tensors or name in self._comfy_headers:
             records = self._comfy_tensors.get(name), self._comfy_headers.get(name, {})
             return comfyui.read_layout(weight, *records, self._ignored)

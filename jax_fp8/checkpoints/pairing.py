@@ -1,8 +1,10 @@
 """Which tensors make up each array, going by the exporters' names."""
 
+import bisect
+import itertools
 import math
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -13,7 +15,7 @@ from jax_fp8.checkpoints.container import Tensor
 
 # These scale activations or the KV cache, and load under their own names.
 ACTIVATION_SCALE = re.compile(
-    r"(^|[._])((input|output|activation|pre_quant|k|v|q|kv|prob)_scale(_inv|_ub)?"
+    r"(^|[._])((input|input_global|output|activation|pre_quant|k|v|q|kv|prob)_scale(_inv|_ub)?"
     r"|qscale_act|scale_input)$"
 )
 # Other names can be parameters: `norm.scale`, `layer_scale`.
@@ -24,7 +26,9 @@ _EXTRA_PART = re.compile(r"(.*)_(scale_2|global_scale|g_idx|zero_point)")
 _INTEGER_PART = re.compile(r"\.(qzeros|g_idx|SCB|weight\.(nested_)?(absmax|quant_\w+(\.\w+)?))$")
 # Beside a scaled weight, whose module's name they share.
 _OFFSET = re.compile(r"(weight_)?(zero_points?|zeros|offsets?)")
-_TABLE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
+_TABLE_SHARD = re.compile(r"(.*)\.shard_(\d{1,9})\.weight")
+# No exporter adds more words than this to a weight's name.
+_MOST_SUFFIXES = 16
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Group:
     scale: Tensor | None
     # Why they are not data times scale.
     fault: str | None
+    # NVFP4's scale of its scales.
+    second_scale: Tensor | None
 
 
 def scale_names(weight: str) -> Iterator[str]:
@@ -47,33 +53,48 @@ def scale_names(weight: str) -> Iterator[str]:
         yield from (f"{shard[1]}.{leaf}" for leaf in ("weight_scale", "weight_scale_inv"))
 
 
-def grouped(tensors: Mapping[str, Tensor]) -> dict[str, Group]:
-    """Every tensor is in a group, and no scale is in a sound group but its weight's."""
+def grouped(tensors: Mapping[str, Tensor], fp4: Collection[str]) -> dict[str, Group]:
+    """Every tensor is in a group, and no scale is in a sound group but its weight's.
+
+    `fp4` names the tensors whose bytes are pairs of FP4 codes.
+    """
     members: dict[str, list[str]] = defaultdict(list)
     scale_of: dict[str, Tensor] = {}
+    second_scale_of: dict[str, Tensor] = {}
     faults: dict[str, str] = {}
+    tables = _Tables(tensors)
     for name, weight in tensors.items():
-        if weight.packed_type is not None:
+        if weight.packed_type is not None and name not in fp4:
             faults[name] = (
                 f"{weight.name!r} in {weight.file} has dtype {weight.packed_type}, "
                 "which jax_fp8 does not read"
             )
-        if not (formats.is_fp8(weight.dtype) or weight.dtype.kind in "iu"):
-            continue
         if not (found := [each for each in scale_names(name) if each in tensors]):
             continue
-        members[name], scale = found, tensors[found[0]]
-        if not formats.is_fp8(weight.dtype):
-            faults[name] = f"the scale {scale} belongs to {weight}, which is not FP8"
+        if not (formats.is_fp8(weight.dtype) or weight.dtype.kind in "iu"):
+            # Some converters give every layer a scale, which is 1 where they left it wide.
+            if ones := [n for n in found if ALWAYS_A_SCALE.search(n) and _is_all(1, tensors[n])]:
+                members[name] = ones
+            continue
+        members[name], scale = list(found), tensors[found[0]]
+        if not (formats.is_fp8(weight.dtype) or name in fp4):
+            faults[name] = (
+                f"the scale {scale} belongs to {weight}, which is not FP8, and no config says "
+                "that it is FP4"
+            )
         elif len(found) > 1:
             faults[name] = f"{weight} has two scales: {scale} and {tensors[found[1]]}"
-        elif (own := _own_part(name, found[0], tensors)) is None:
+        elif (own := tables.own_part(name, found[0])) is None:
             faults[name] = (
                 f"the scale {scale} serves several shards such as {weight}, but it is neither "
                 "one value nor one for each of their rows"
             )
         else:
             scale_of[name] = own
+            seconds = (f"{found[0]}_2", f"{name}_global_scale") if name in fp4 else ()
+            if second := next((each for each in seconds if each in tensors), None):
+                members[name].append(second)
+                second_scale_of[name] = tensors[second]
 
     scales = {each for found in members.values() for each in found}
     strays = dict(_strays(tensors, scales, scaled=set(members)))
@@ -89,27 +110,42 @@ def grouped(tensors: Mapping[str, Tensor]) -> dict[str, Group]:
 
     taken = {each for found in members.values() for each in found}
     return {
-        name: Group(stored(name), scale_of.get(name), faults.get(name))
+        name: Group(stored(name), scale_of.get(name), faults.get(name), second_scale_of.get(name))
         for name in tensors
         if name not in taken
     }
 
 
-def _own_part(weight: str, scale_name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """The scale, or of a sharded table's, the part for this shard. None if that is not settled."""
-    scale, shard = tensors[scale_name], _TABLE_SHARD.fullmatch(weight)
-    if shard is None or scale_name.startswith(weight.removesuffix("weight")):
-        return scale
-    if math.prod(scale.shape) == 1:
-        return replace(scale, shape=())
-    rows: list[int] = []
-    while (each := tensors.get(f"{shard[1]}.shard_{len(rows)}.weight")) and each.shape:
-        rows.append(each.shape[0])
-    number = int(shard[2])
-    if number >= len(rows) or scale.shape[0] != sum(rows):
-        return None
-    start = scale.offset + sum(rows[:number]) * math.prod(scale.shape[1:]) * scale.dtype.itemsize
-    return replace(scale, offset=start, shape=(rows[number], *scale.shape[1:]))
+class _Tables:
+    """Tables that are stored as `t.shard_0.weight` and so on, under one scale."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._edges: dict[str, list[int]] = {}
+
+    def own_part(self, weight: str, scale_name: str) -> Tensor | None:
+        """The scale, or of a table's, the part for this shard. None if that is not settled."""
+        scale, shard = self._tensors[scale_name], _TABLE_SHARD.fullmatch(weight)
+        if shard is None or scale_name.startswith(weight.removesuffix("weight")):
+            return scale
+        if math.prod(scale.shape) == 1:
+            return replace(scale, shape=())
+        table, number = shard[1], int(shard[2])
+        if table not in self._edges:
+            self._edges[table] = list(itertools.accumulate(self._rows(table), initial=0))
+        edges = self._edges[table]
+        if number + 1 >= len(edges) or scale.shape[0] != edges[-1]:
+            return None
+        start = scale.offset + edges[number] * math.prod(scale.shape[1:]) * scale.dtype.itemsize
+        rows = edges[number + 1] - edges[number]
+        return replace(scale, offset=start, shape=(rows, *scale.shape[1:]))
+
+    def _rows(self, table: str) -> Iterator[int]:
+        for number in itertools.count():
+            shard = self._tensors.get(f"{table}.shard_{number}.weight")
+            if shard is None or not shard.shape:
+                return
+            yield shard.shape[0]
 
 
 def _strays(
@@ -147,15 +183,15 @@ def _is_unsupported(name: str, tensor: Tensor, weights: set[str], scaled: set[st
         if ("weight" in leaf and "scal" in leaf) or leaf == "scale_2":
             return True
         if _OFFSET.fullmatch(leaf):
-            return not _is_zero(tensor)
+            return not _is_all(0, tensor)
     part = _EXTRA_PART.fullmatch(name)
     if not part or not (part[1].endswith("weight") or part[1] in weights):
         return False
-    return part[2] != "zero_point" or not _is_zero(tensor)
+    return part[2] != "zero_point" or not _is_all(0, tensor)
 
 
-def _is_zero(tensor: Tensor) -> bool:
-    return not tensor.read().astype(np.float32).any()
+def _is_all(value: int, tensor: Tensor) -> bool:
+    return bool((tensor.read() == value).all())
 
 
 def _is_weight_scale(name: str, tensor: Tensor, paired_leaves: set[str]) -> bool:
@@ -176,17 +212,20 @@ def _is_unknown_record(name: str, tensor: Tensor) -> bool:
 
 
 def _prefixes(name: str) -> list[str]:
-    return [name[: match.start()] for match in re.finditer(r"[._]", name)]
+    ends = deque((match.start() for match in re.finditer(r"[._]", name)), _MOST_SUFFIXES)
+    return [name[:end] for end in ends]
 
 
 def _bare_owner(name: str, bare: set[str], matrices: Mapping[str, list[str]]) -> str | None:
-    """The unscaled FP8 tensor that `name` seems to be a scale of. `matrices` are by module."""
+    """The unscaled FP8 tensor that `name` seems to scale. `matrices` are sorted, by module."""
     module, dot, leaf = name.rpartition(".")
     if name in bare or "scale" not in leaf.lower():
         return None
     # `scale` may be any neighbour's, `w13_scale` is `w13_weight`'s, and `logit_scale` is nobody's.
     stem = module + dot + leaf[: leaf.lower().index("scale")].lstrip("_")
-    neighbours = [each for each in matrices.get(module, ()) if each.startswith(stem)]
+    ordered = matrices.get(module, [])
+    first = bisect.bisect_left(ordered, stem)
+    neighbours = [each for each in ordered[first : first + 1] if each.startswith(stem)]
     owners = [f"{module}{dot}weight", *_prefixes(name), *neighbours]
     return next((owner for owner in owners if owner in bare), None)
 
@@ -194,13 +233,9 @@ def _bare_owner(name: str, bare: set[str], matrices: Mapping[str, list[str]]) ->
 def _nearest_weight(name: str, names: Collection[str]) -> str | None:
     """The weight that must not load without this tensor, under any exporter's name for it."""
     module, dot, _ = name.rpartition(".")
-    prefixes = _prefixes(name)[::-1]
-    candidates = [
-        *(
-            prefix + suffix
-            for prefix in prefixes
-            for suffix in ("", "_packed", "_blocks", "_qdata")
-        ),
-        *(module + dot + leaf for leaf in ("weight", "qweight")),
-    ]
+    suffixes = "", "_packed", "_blocks", "_qdata"
+    candidates = itertools.chain(
+        (prefix + suffix for prefix in reversed(_prefixes(name)) for suffix in suffixes),
+        (module + dot + leaf for leaf in ("weight", "qweight")),
+    )
     return next((each for each in candidates if each in names), None)

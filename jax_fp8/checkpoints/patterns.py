@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -48,13 +48,14 @@ def assigned(values: Mapping[str, T], names: Collection[str], argument: str) -> 
     return result
 
 
-def summarized(chosen: Iterable[str], names: Collection[str]) -> list[str]:
-    """Patterns that match just `chosen` among `names`, with `*` for layers' numbers if it can."""
+def summarized(chosen: Iterable[str], names: Collection[str]) -> Iterator[str]:
+    """Patterns that match just `chosen` among `names`, with `*` for layers' numbers if it can.
+
+    Each costs a pass over `names`, so take only as many as will be shown.
+    """
     alike = defaultdict(list)
     for name in sorted(chosen):
         alike[_NUMBER.sub("*", name)].append(name)
-    patterns = []
     for pattern, members in alike.items():
         is_exact = len(members) > 1 and sorted(matching(pattern, names)) == members
-        patterns += [pattern] if is_exact else members
-    return patterns
+        yield from [pattern] if is_exact else members

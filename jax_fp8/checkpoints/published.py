@@ -1,12 +1,13 @@
 """How the tensors of another tool's checkpoint become arrays."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jax_fp8 import formats
-from jax_fp8.checkpoints import layouts, patterns, shards
+from jax_fp8.checkpoints import four_bit, layouts, patterns, shards
 from jax_fp8.checkpoints.config import METHODS, TRANSFORMS, Config, read_config
 from jax_fp8.checkpoints.container import Header, Tensor, read_header
 from jax_fp8.checkpoints.entries import Entry, Scaled
@@ -31,7 +32,8 @@ def plan(
 ) -> dict[str, Entry | Refused]:
     ignored = overrides.ignore_metadata
     metadata = Metadata(headers, read_config(folder, ignored), ignored)
-    groups = grouped(metadata.tensors)
+    fp4 = {n for n, t in metadata.tensors.items() if four_bit.is_fp4(t, metadata.configs[t.file])}
+    groups = grouped(metadata.tensors, fp4)
     scaled = {name for name, group in groups.items() if group.scale is not None}
     blocks = patterns.assigned(overrides.blocks, scaled, "blocks")
     orders = patterns.assigned(overrides.scale_order, scaled, "scale_order")
@@ -60,23 +62,35 @@ def plan(
                 block=blocks.get(name, stated.block),
                 scale_order=orders.get(name, stated.scale_order),
             )
-            entries[name] = _entry(name, group, config, layout)
+            entries[name] = _entry(name, group, config, layout, name in fp4)
         except LayoutError as error:
             entries[name] = Refused(group.stored, str(error), error.remedies)
     return entries
 
 
-def _entry(name: str, group: Group, config: Config, layout: Layout) -> Entry:
+def _entry(name: str, group: Group, config: Config, layout: Layout, is_fp4: bool) -> Entry:
     stored = group.stored[0]
     if group.scale is None:
-        if layout.block is not None and holds_codes(stored):
-            raise LayoutError(f"{stored} is recorded as scaled in blocks, but has no scale")
+        _check_needs_no_scale(name, stored, config, layout, is_fp4)
         return stored
+    dtype = layout.dtype or config.dtype or formats.BF16
+    if is_fp4:
+        return four_bit.entry(group, layout, dtype)
     weight = layouts.unpadded(stored, layout.shape)
     scale, block = fit_scale(name, weight, group.scale, config, layout)
     order = tuple(range(len(weight.shape)))
-    dtype = layout.dtype or config.dtype or formats.BF16
     return Scaled(group.stored, weight, scale, block, order, dtype)
+
+
+def _check_needs_no_scale(
+    name: str, tensor: Tensor, config: Config, layout: Layout, is_fp4: bool
+) -> None:
+    if layout.is_scaled and holds_codes(tensor):
+        raise LayoutError(f"{tensor} is recorded as scaled, but has no scale")
+    if is_fp4:
+        raise LayoutError(f"{tensor} is in FP4, but has no scale")
+    if formats.is_fp8(tensor.dtype) and len(tensor.shape) >= 2 and config.scales(name):
+        raise LayoutError(f"{tensor} has no scale, but {config.file} says that the weights do")
 
 
 def _check_method(tensor: Tensor, config: Config) -> None:
@@ -101,21 +115,26 @@ def _scales_elsewhere(
     bare: list[Tensor], loaded: list[Path], folder: Path
 ) -> Iterator[tuple[str, str]]:
     """Part of a checkpoint can hold a weight without its scale. Yields the surest cause last."""
+    weights_of = defaultdict(list)  # The shards of a table share their scale.
+    for weight in bare:
+        for scale in scale_names(weight.name):
+            weights_of[scale].append(weight)
     for index in shards.files_in(folder, shards.ANY_INDEX):
         shard_of = shards.read_index(index)
-        for weight in (each for each in bare if shard_of.get(each.name) == each.file.name):
-            if scale := next((n for n in scale_names(weight.name) if n in shard_of), None):
-                yield weight.name, f"the scale of {weight} is in {shard_of[scale]}; load {index}"
+        for scale, shard in shard_of.items():
+            for weight in weights_of.get(scale, ()):
+                if shard_of.get(weight.name) == weight.file.name:
+                    yield weight.name, f"the scale of {weight} is in {shard}; load {index}"
     missing = (name for name in shards.missing_shards(loaded) if not (folder / name).exists())
-    if shard := next(missing, None):
+    if absent := next(missing, None):
         for weight in bare:
-            yield weight.name, f"{weight} has no scale, which may be in the missing shard {shard}"
+            yield weight.name, f"{weight} has no scale, which may be in the missing shard {absent}"
     for file in set(shards.files_in(folder, shards.ANY_FILE)) - set(loaded):
         names: Mapping[str, Tensor] = {}
         with contextlib.suppress(OSError, ValueError):  # A broken neighbour is not this load's.
             names = read_header(file).tensors
-        for weight in bare:
+        for weight in (each for scale in names for each in weights_of.get(scale, ())):
             # A file that has the weight too is another model.
-            if weight.name not in names and any(n in names for n in scale_names(weight.name)):
+            if weight.name not in names:
                 cause = f"the scale of {weight} is in {file}"
                 yield weight.name, f"{cause}; load an index or a folder that has both"

@@ -1,6 +1,7 @@
 """Why an array cannot be loaded, and the arguments of `load` that get past it."""
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,17 +49,18 @@ def explain(refused: Mapping[str, Refused], names: Collection[str]) -> str:
         value = remedy.value
         if remedy.argument != "ignore_metadata":
             alike = [name for name, each in refused.items() if remedy in each.remedies]
-            items = [f"{pattern!r}: {value}" for pattern in summarized(alike, names)]
+            items = (f"{pattern!r}: {remedy.value}" for pattern in summarized(alike, names))
             value = f"{{{_joined(items)}}}"
         lines.append(f"If {remedy.condition}, pass {remedy.argument}={value}")
     if len(refused) == len(names):
         lines.append("To get the tensors as they are stored, pass raw=True")
     else:
-        patterns = _joined([repr(pattern) for pattern in summarized(refused, names)])
+        patterns = _joined(map(repr, summarized(refused, names)))
         lines.append(f"To get the tensors as they are stored, pass raw=[{patterns}]")
         lines.append(f"To load only the rest, pass exclude=[{patterns}]")
     return "\n".join(lines)
 
 
-def _joined(items: list[str]) -> str:
-    return ", ".join(items if len(items) <= _MOST_PATTERNS else [*items[:_MOST_PATTERNS], "..."])
+def _joined(items: Iterable[str]) -> str:
+    shown = list(itertools.islice(items, _MOST_PATTERNS + 1))
+    return ", ".join(shown if len(shown) <= _MOST_PATTERNS else [*shown[:-1], "..."])

@@ -13,7 +13,7 @@ from jax_fp8.blocks import permuted
 from jax_fp8.checkpoints import trees
 from jax_fp8.checkpoints.container import DTYPES, Header
 from jax_fp8.checkpoints.entries import Entry, Scaled, Value
-from jax_fp8.checkpoints.json_files import MALFORMED
+from jax_fp8.checkpoints.json_files import MALFORMED, parse
 from jax_fp8.scale_checks import block_of_rank, check_fit
 
 # A flat dict is still written as version 1, which every release reads.
@@ -101,7 +101,7 @@ def holds_tree(header: Header) -> bool:
 
 def description(header: Header) -> Any:
     """Of a tree, in a header that `plan` has accepted."""
-    return json.loads(header.metadata[_TREE_KEY])
+    return parse(header.metadata[_TREE_KEY])
 
 
 def plan(header: Header) -> dict[str, Entry]:
@@ -113,7 +113,7 @@ def plan(header: Header) -> dict[str, Entry]:
         )
     entries: dict[str, Entry] = dict(header.tensors)
     try:
-        for name, record in json.loads(header.metadata[_ARRAYS_KEY]).items():
+        for name, record in parse(header.metadata[_ARRAYS_KEY]).items():
             entries[name] = _scaled(header, name, record)
             del entries[record["scale"]]
         return _tree_entries(description(header), entries) if holds_tree(header) else entries

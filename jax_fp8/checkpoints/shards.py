@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
@@ -11,6 +12,8 @@ from jax_fp8.checkpoints.json_files import read_object
 SINGLE_FILE = "model.safetensors"
 ANY_FILE = "*.safetensors"
 ANY_INDEX = "*.safetensors.index.json"
+# Well under the 256 files that macOS lets a process open.
+_MOST_OPEN = 64
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
 
@@ -63,15 +66,17 @@ def missing_shards(files: list[Path]) -> Iterator[str]:
     )
 
 
-def read_headers(source: Path) -> list[Header]:
+def read_headers(source: Path, keep_open: ExitStack) -> list[Header]:
     """The headers of a file, an index or a folder. No name is in two of them."""
     if source.is_dir():
         entry = entry_point(source)
-        headers = _unindexed_headers(source) if entry is None else read_headers(entry)
+        if entry is not None:
+            return read_headers(entry, keep_open)
+        headers = _unindexed_headers(source, keep_open)
     elif source.suffix == ".json":
-        headers = _indexed_headers(source)
+        headers = _indexed_headers(source, keep_open)
     else:
-        headers = [read_header(source)]
+        headers = [read_header(source, keep_open)]
 
     file_of: dict[str, Path] = {}
     for header in headers:
@@ -84,23 +89,26 @@ def read_headers(source: Path) -> list[Header]:
     return headers
 
 
-def _unindexed_headers(folder: Path) -> list[Header]:
+def _headers(files: list[Path], keep_open: ExitStack) -> list[Header]:
+    return [read_header(f, keep_open if i < _MOST_OPEN else None) for i, f in enumerate(files)]
+
+
+def _unindexed_headers(folder: Path, keep_open: ExitStack) -> list[Header]:
     files = files_in(folder, ANY_FILE)
     if not files:
         raise FileNotFoundError(f"{folder} has no .safetensors file; no other format is read")
     if missing := next(missing_shards(files), None):
         raise FileNotFoundError(f"the shard {folder / missing} is missing")
-    return [read_header(file) for file in files]
+    return _headers(files, keep_open)
 
 
-def _indexed_headers(index: Path) -> list[Header]:
+def _indexed_headers(index: Path, keep_open: ExitStack) -> list[Header]:
     shard_of = read_index(index)
-    headers = {}
-    for shard in sorted(set(shard_of.values())):
-        file = index.parent / shard
+    files = {shard: index.parent / shard for shard in sorted(set(shard_of.values()))}
+    for file in files.values():
         if not file.is_file():
             raise FileNotFoundError(f"the shard {file} is missing; {index.name} lists it")
-        headers[shard] = read_header(file)
+    headers = dict(zip(files, _headers(list(files.values()), keep_open), strict=True))
     for name, shard in shard_of.items():
         if name not in headers[shard].tensors:
             raise ValueError(f"{index} puts {name!r} in {shard}, which does not hold it")

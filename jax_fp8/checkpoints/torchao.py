@@ -1,7 +1,5 @@
 """torchao's tensor subclasses: `m._weight_qdata`, `m._weight_scale`, and a record in the header."""
 
-import json
-import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -9,12 +7,11 @@ import numpy as np
 from jax_fp8 import formats
 from jax_fp8.checkpoints.config import Json
 from jax_fp8.checkpoints.container import Tensor
-from jax_fp8.checkpoints.json_files import MALFORMED
+from jax_fp8.checkpoints.json_files import MALFORMED, parse_settings
 from jax_fp8.checkpoints.layouts import TILED, Layout
 from jax_fp8.checkpoints.refusals import LayoutError, unknown_metadata
 from jax_fp8.recipes import checked_block
 
-_PART = re.compile(r"(.*\.)_(.+?)_(qdata|scale)")
 # These choose a kernel and the activations' format, and leave the weight's values alone.
 _OF_THE_PRODUCT = ("mm_config", "act_quant_kwargs", "kernel_preference")
 _FIELDS = {
@@ -30,21 +27,18 @@ def records(metadata: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in metadata.items() if '"_type"' in text}
 
 
-def renamed(tensors: Mapping[str, Tensor], described: Collection[str]) -> dict[str, Tensor]:
-    """The same tensors, with `m.weight` and `m.weight_scale` as the keys of a subclass's parts."""
-    result = {}
-    for name, tensor in tensors.items():
-        part = _PART.fullmatch(name)
-        if part and (weight := part[1] + part[2]) in described:
-            usual = weight if part[3] == "qdata" else f"{weight}_scale"
-            name = name if usual in tensors else usual
-        result[name] = tensor
-    return result
+def usual_name(name: str, described: Collection[str]) -> str | None:
+    """`m.weight` or `m.weight_scale`, for a part of a subclass."""
+    module, _, leaf = name.rpartition("._")
+    parameter, _, part = leaf.rpartition("_")
+    if (weight := f"{module}.{parameter}") not in described:
+        return None
+    return {"qdata": weight, "scale": f"{weight}_scale"}.get(part)
 
 
 def read_layout(weight: Tensor, text: str, ignored: Collection[str]) -> Layout:
     try:
-        return _layout(weight, json.loads(text), ignored)
+        return _layout(weight, parse_settings(text), ignored)
     except LayoutError:
         raise
     except MALFORMED as error:
@@ -69,10 +63,10 @@ def _layout(weight: Tensor, record: Json, ignored: Collection[str]) -> Layout:
     if kind == "MXTensor":
         order = TILED if fields["is_swizzled_scales"] else None
         block = checked_block([1, fields["block_size"]])
-        return Layout(block, order, dtype=_wide_dtype(fields["orig_dtype"]))
+        return Layout(block, order, dtype=_wide_dtype(fields["orig_dtype"]), is_scaled=True)
     sizes = zip(checked_block(fields["block_size"]), weight.shape, strict=True)
     block = tuple(None if size == length else size for size, length in sizes)
-    return Layout(block, dtype=_wide_dtype(fields.get("dtype")))
+    return Layout(block, dtype=_wide_dtype(fields.get("dtype")), is_scaled=True)
 
 
 def _wide_dtype(field: Json | None) -> np.dtype | None:

@@ -8,12 +8,15 @@ from typing import Any
 import jax
 
 from jax_fp8.array import is_fp8_array
+from jax_fp8.checkpoints import limits
 from jax_fp8.checkpoints.extras import require_flax
 
 # Leaves that are stored in the structure, and not as tensors.
 VALUE_TYPES = (bool, int, float, str)
 _SEQUENCES = {"list": list, "tuple": tuple}
 _ROOT_NAME = "array"
+# Each takes two of JSON, and keys that are tuples take some more.
+_MOST_LEVELS = limits.NESTING // 2 - 8
 # Stands for a subtree none of whose leaves was loaded.
 _LEFT_OUT = object()
 
@@ -40,12 +43,14 @@ def is_frozen_dict(kind: type) -> bool:
     return flax is not None and kind is flax.FrozenDict
 
 
-def describe(structure: Any, leaves: Iterator[tuple[str, Any]]) -> Any:
+def describe(structure: Any, leaves: Iterator[tuple[str, Any]], depth: int = 0) -> Any:
+    if depth > _MOST_LEVELS:
+        raise ValueError(f"cannot save a tree of more than {_MOST_LEVELS} levels")
     if structure.node_data() is None:
         name, leaf = next(leaves)
         return {"name": name, "value": leaf} if type(leaf) in VALUE_TYPES else {"name": name}
     kind, keys = structure.node_data()
-    children = [describe(child, leaves) for child in structure.children()]
+    children = [describe(child, leaves, depth + 1) for child in structure.children()]
     if kind is type(None):
         return None
     if kind in (list, tuple):
@@ -92,8 +97,8 @@ def _rebuilt(node: Any, leaves: Mapping[str, Any]) -> Any:
         return None
     if "name" in node:
         return leaves.get(node["name"], _LEFT_OUT)
-    names = [record["name"] for record in leaf_records(node)]
-    if names and not any(name in leaves for name in names):
+    has_leaves = next(leaf_records(node), None) is not None
+    if has_leaves and not any(record["name"] in leaves for record in leaf_records(node)):
         return _LEFT_OUT
     kind, children = node["type"], [_rebuilt(child, leaves) for child in node["children"]]
     if kind in _SEQUENCES:

@@ -4,6 +4,7 @@ import json
 import re
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -25,6 +26,14 @@ def scales(*shape):
 def exponents(*shape):
     """E8M0 scales, as the bytes in which exporters write them."""
     return np.random.default_rng(2).integers(110, 140, shape, np.uint8)
+
+
+def fp4(*shape):
+    """Codes packed along the last axis, and their values in E4M3. Every byte occurs."""
+    packed = np.random.default_rng(0).permutation(np.prod(shape) // 2).astype(np.uint8)
+    nibbles = np.stack([packed % 16, packed // 16], -1).reshape(shape)
+    values = nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    return packed.reshape(*shape[:-1], -1), values.astype(E4M3FN)
 
 
 def as_bytes(value):

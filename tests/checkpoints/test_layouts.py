@@ -154,7 +154,7 @@ def test_one_table_with_its_own_blocks(tmp_path, make_scale):
     assert_values(loaded["a.weight"], data, usual, 32, 32)
 
 
-def test_fp8_trunk_beside_fp4_experts(tmp_path):
+def test_fp8_trunk_beside_integer_experts(tmp_path):
     trunk = {"layers.0.q.weight": codes(8, 8), "layers.0.q.weight_scale": scales()}
     experts = {}
     for number in range(40):
@@ -162,10 +162,10 @@ def test_fp8_trunk_beside_fp4_experts(tmp_path):
         experts[f"{module}.weight"] = exponents(8, 8)
         experts[f"{module}.weight_scale"] = codes(8, 1)
         experts[f"{module}.weight_scale_2"] = scales()
-    layers = {"q": {"quant_algo": "FP8"}, "up": {"quant_algo": "NVFP4", "group_size": 16}}
+    layers = {"q": {"quant_algo": "FP8"}, "up": {"quant_algo": "W4A8_AWQ", "group_size": 16}}
     config = quantization("modelopt", quant_algo="MIXED_PRECISION", quantized_layers=layers)
     write(tmp_path, trunk | experts, config=config)
-    raw, exclude = advice(tmp_path, "which is not FP8. In all, 40 of the 41")
+    raw, exclude = advice(tmp_path, "which is not FP8.* In all, 40 of the 41")
     assert exclude == {"exclude": ["layers.*.experts.*.up.weight"]}
     expected = {"layers.0.q.weight": fp8.Fp8Array(*trunk.values(), dtype=BF16)}
     assert_same(fp8.load(tmp_path, **exclude), expected)
@@ -181,7 +181,7 @@ def test_four_bit_tensors_are_bytes_when_raw(tmp_path):
     text, content = json.dumps(header).encode(), np.arange(9, dtype=np.uint8)
     file = tmp_path / "m.safetensors"
     file.write_bytes(len(text).to_bytes(8, "little") + text + content.tobytes())
-    raw, exclude = advice(file, "'a' .* has dtype F4")
+    raw, exclude = advice(file, "'a' .* is in FP4, but has no scale")
     rest = {"c": content[7:].view(np.int8)}
     assert_same(fp8.load(file, **exclude), rest)
     assert_same(fp8.load(file, **raw), rest | {"a": content[:4].reshape(2, 2), "b": content[4:7]})

@@ -255,9 +255,9 @@ def test_ordinary_header_metadata(tmp_path):
 
 def test_an_unknown_method_keeps_the_configs_blocks(tmp_path):
     data, scale = codes(192, 192), scales(2, 2)
-    config = quantization("mxfp4", weight_block_size=[96, 96])
+    config = quantization("hqq", weight_block_size=[96, 96])
     write(tmp_path, {"a": data, "a_scale": scale, "norm": scales(2)}, config=config)
-    ignore, _, exclude = advice(tmp_path, "unknown quantization method 'mxfp4'")
+    ignore, _, exclude = advice(tmp_path, "unknown quantization method 'hqq'")
     assert_values(fp8.load(tmp_path, **ignore)["a"], data, scale, 96, 96)
     assert list(fp8.load(tmp_path, **exclude)) == ["norm"]
 

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import advice, assert_same, blocked, codes, quantization, scales, write
+from tests.checkpoints.files import (
+    advice,
+    as_bytes,
+    assert_same,
+    blocked,
+    codes,
+    quantization,
+    scales,
+    with_header,
+    write,
+)
 from tests.support import BF16, E4M3FN, E8M0, F16, F32
 
 W = codes(256, 256)
@@ -122,7 +132,7 @@ REFUSED = {
     ),
     "packed": (
         {"a.weight_packed": W.view(np.uint8), "a.weight_scale": codes(256, 32)},
-        "'a.weight_scale'.*pairs with no",
+        "'a.weight_scale'.*not FP8, and no config says that it is FP4",
     ),
     "mxfp4": (
         {"e.up_blocks": np.zeros((2, 2, 16), np.uint8), "e.up_scales": np.ones((2, 2), np.uint8)},
@@ -136,6 +146,12 @@ REFUSED = {
         {"a._weight_qdata": W, "a._weight_scale": scales(256, 1)},
         "'a._weight_scale'.*pairs with no",
     ),
+    "quanto's integers": (
+        {"a.weight._data": W.view(np.int8), "a.weight._scale": scales(256, 1)},
+        "'a.weight._scale'.*not FP8",
+    ),
+    "quanto with no scale": ({"a.weight._data": W}, "'a.weight._data'.*but has no scale"),
+    "quanto with no data": ({"a.weight._scale": scales()}, "'a.weight._scale'.*pairs with no"),
     "rows or columns": ({"e": codes(2, 8, 8), "e_scale": scales(2, 8)}, "'e_scale'.*any of"),
 }
 
@@ -230,4 +246,66 @@ def test_unknown_mistral_format(tmp_path):
     write(tmp_path, {"a.weight": W, "a.qscale_weight": scales()})
     (tmp_path / "params.json").write_text(json.dumps({"quantization": {"qformat_weight": "nf4"}}))
     with pytest.raises(ValueError, match="params.json.*'nf4'"):
+        fp8.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        quantization(),
+        quantization(weight_block_size=[128, 128], modules_to_not_convert=["other"]),
+        quantization("fbgemm_fp8"),
+        quantization("modelopt", quant_algo="FP8"),
+        groups(128),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.weight", "experts.down_proj"])
+@pytest.mark.parametrize("in_header", [False, True])
+def test_a_weight_has_lost_the_scale_that_its_config_promises(tmp_path, config, name, in_header):
+    tensors = {name: W, "norm.weight": codes(8)}
+    write(tmp_path, tensors, **{"save": with_header(config)} if in_header else {"config": config})
+    raw, _ = advice(tmp_path, f"'{name}'.* has no scale, but .* says that the weights do")
+    assert raw == {"raw": [name]}
+    assert_same(fp8.load(tmp_path, **raw), tensors)
+
+
+def test_a_module_that_the_config_leaves_out_needs_no_scale(tmp_path):
+    tensors = {"model.embed_tokens.weight": W, "lm_head.weight": W}
+    config = quantization(modules_to_not_convert=["embed_tokens", "lm_head"])
+    assert_same(fp8.load(write(tmp_path, tensors, config=config)), tensors)
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_blockwise"])
+def test_a_weight_has_lost_the_scale_that_comfyuis_record_promises(tmp_path, format):
+    record = {"format": format}
+    write(tmp_path / "tensor", {"a.weight": W, "a.comfy_quant": as_bytes(record)})
+    header = {"_quantization_metadata": {"layers": {"a": record}}}
+    write(tmp_path / "header", {"a.weight": W}, save=with_header(header))
+    for folder in "tensor", "header":
+        with pytest.raises(ValueError, match="'a.weight'.* is recorded as scaled, but has no"):
+            fp8.load(tmp_path / folder)
+
+
+@pytest.mark.parametrize("shape", [(), (256, 1), (1, 256)])
+def test_quanto(tmp_path, shape):
+    scale, others = scales(*shape).astype(F16), {"a.input_scale": scales()}
+    write(tmp_path, {"a.weight._data": W, "a.weight._scale": scale} | others)
+    assert_same(fp8.load(tmp_path), {"a.weight": fp8.Fp8Array(W, scale, dtype=F16)} | others)
+
+
+def test_a_scale_of_one_on_a_wide_layer(tmp_path):
+    weight = scales(4, 4).astype(BF16)
+    write(tmp_path, {"a.weight": weight, "a.scale_weight": np.ones(1, F32)})
+    assert_same(fp8.load(tmp_path), {"a.weight": weight})
+
+
+def test_block_sizes_written_as_floats(tmp_path):
+    shards, _, expected = blocked()
+    write(tmp_path, *shards, config=quantization(weight_block_size=[64.0, 64.0]))
+    assert_same(fp8.load(tmp_path), expected)
+    record = as_bytes({"format": "float8_e4m3fn_blockwise", "group_size": 64.0})
+    write(tmp_path / "comfy", shards[0] | shards[1] | {"a.comfy_quant": record})
+    assert_same(fp8.load(tmp_path / "comfy", exclude="*.comfy_quant"), expected)
+    write(tmp_path, *shards, config=quantization(weight_block_size=[64.5, 64]))
+    with pytest.raises(ValueError, match="config.json has malformed"):
         fp8.load(tmp_path)

@@ -246,11 +246,11 @@ def test_four_bit_floats(tmp_path):
         fp8.load(tmp_path)
 
 
-@pytest.mark.parametrize("module", ["safetensors", "huggingface_hub", "tqdm.auto"])
+@pytest.mark.parametrize("module", ["safetensors.numpy", "huggingface_hub", "tqdm.auto"])
 def test_missing_extra(downloads, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match=f"{module}: install the `checkpoints` extra"):
-        fp8.load("owner/model")
+        fp8.save("copy.safetensors", fp8.load("owner/model"))
 
 
 def test_progress_bar_only_on_long_loads(folder, capsys, monkeypatch):
