@@ -1,83 +1,140 @@
-"""compressed-tensors' `quantization_config`: which modules are quantized, and in what way."""
+"""compressed-tensors' `quantization_config`: which modules are quantized, and in what way.
 
-import json
+A reader matches the config against its own modules, which it may have renamed. So the commonest
+scheme goes to the class `Linear`, and the exceptions are described by their role. Only in a model
+that is known to keep its names may an exception be any other module.
+"""
+
 import re
-import warnings
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
+from jax_fp8.checkpoints import servers
+from jax_fp8.checkpoints.architectures import KEEP_NAMES
 from jax_fp8.checkpoints.config import Json
+from jax_fp8.checkpoints.servers import BLOCK, HEAD, MX_GROUP, Layers, Scheme
 
-# For the module of each matrix: its `weights` settings, or None if it is wide.
-Schemes = Mapping[str, Json | None]
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_MX = {"strategy": "group", "group_size": MX_GROUP, "scale_dtype": "torch.uint8"}
+# The scales of the weights, and of the activations that go with them.
+_SCALES: dict[Scheme, tuple[Json, Json]] = {
+    Scheme.ROWS: ({"strategy": "channel"}, {"strategy": "token"}),
+    Scheme.BLOCKS: (
+        {"strategy": "block", "block_structure": [BLOCK, BLOCK]},
+        {"strategy": "group", "group_size": BLOCK},
+    ),
+    Scheme.MX: (_MX, _MX),
+}
 
-_HEAD = "lm_head"
-_HEAD_NAMES = (_HEAD, "embed_out")
-# vLLM joins these into one matrix.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\..*")
-_FP8_WEIGHTS = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+# Each role has every name that the readers give it.
+_EXPERTS = r".*\.experts\.\d+\..*"
+_ROLES = (
+    HEAD,
+    _EXPERTS,
+    r"(.*\.)?(gate|router|shared_expert_gate)(\.\w+)?",
+    r"(.*\.)?(\w*classifier|score)",
+    r"(.*\.)?pooler\.dense",
+    r"(.*\.)?(embed_(tokens|positions|in)|\w*embeddings?|wte|wpe|shared|relative_attention_bias)",
+)
+# A tied head has no tensor, so the file does not show which of these it is.
+_TIED_HEADS = (
+    r"(.*\.)?(\w*predictions|lm_head)\.(decoder|out_proj)",
+    r"(decoder|proj_out|output_projection|vocab_projector|generator_lm_head|pred_layer\.proj"
+    r"|lm_loss|unembedding_projection)",
+)
 
 
-def _is_head(module: str) -> bool:
-    return module.rpartition(".")[2] in _HEAD_NAMES
-
-
-def head_scheme(schemes: Schemes) -> Json | None:
-    return next((scheme for module, scheme in schemes.items() if _is_head(module)), None)
-
-
-def quantization(schemes: Schemes) -> Json:
-    _check_experts(schemes)
-    _warn_of_mixed_fusions(schemes)
-    # A tied head is a linear layer with no tensor, under a name that only the model's code knows.
-    has_every_linear = any(map(_is_head, schemes))
-    # transformers gives this name to a head that was stored under another.
-    schemes = {_HEAD: head_scheme(schemes), **schemes}
-    alike = defaultdict(list)
-    for module, scheme in schemes.items():
-        if scheme is not None:
-            alike[json.dumps(scheme)].append(module)
-    quantized = [module for module, scheme in schemes.items() if scheme is not None]
-    groups, is_uniform = [], has_every_linear and len(alike) == 1
-    for text, modules in alike.items():
-        scheme = json.loads(text)
-        # vLLM's head is not of the class Linear.
-        by_class = ["Linear", *filter(_is_head, modules)]
-        group = {
-            "targets": by_class if is_uniform else _targets(modules, quantized),
-            "weights": _FP8_WEIGHTS | scheme,
-            "input_activations": None,
-            "format": "mxfp8-quantized" if "scale_dtype" in scheme else "float-quantized",
-        }
-        groups.append(group)
+def quantization(layers: Layers, model_types: Sequence[str], activations: str) -> Json:
+    schemes = {module: layer.scheme for module, layer in layers.items()}
+    counts = Counter(
+        scheme
+        for module, scheme in schemes.items()
+        if scheme is not Scheme.WIDE and not re.fullmatch(HEAD, module)
+    )
+    commonest = max(counts, key=counts.__getitem__, default=None)
+    targets = {
+        scheme: ["Linear"] if scheme is commonest else _targets(scheme, layers, model_types)
+        for scheme in Scheme
+        if scheme is Scheme.WIDE or scheme in schemes.values()
+    }
+    # To the servers, a head is not of the class Linear.
+    if commonest is not None and _schemes_in(HEAD, schemes) == {commonest}:
+        targets[commonest].insert(0, f"re:{HEAD}$")
+    ignore = targets.pop(Scheme.WIDE)
+    groups = [_group(scheme, names, activations) for scheme, names in targets.items()]
     kinds = {group["format"] for group in groups}
-    wide = [module for module, scheme in schemes.items() if scheme is None]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": _targets(wide, list(schemes)),
+        "ignore": ignore,
     }
 
 
-def _targets(modules: list[str], among: list[str]) -> list[str]:
-    """Their names, and a pattern for the shortest ending of each that no other module has.
+def _group(scheme: Scheme, targets: list[str], activations: str) -> Json:
+    of_weights, of_inputs = _SCALES[scheme]
+    inputs = _FP8 | {"dynamic": True} | of_inputs
+    return {
+        "targets": targets,
+        "weights": _FP8 | {"dynamic": False} | of_weights,
+        "input_activations": inputs if activations == "dynamic" else None,
+        "format": "mxfp8-quantized" if scheme is Scheme.MX else "float-quantized",
+    }
 
-    transformers renames the outer modules of multimodal models, but not the names in this config.
-    An ignored module is never a target, so a group's patterns need not avoid those.
-    """
-    others = set(among) - set(modules) | {parent for each in among for parent in _parents(each)}
-    taken = {ending for other in others for ending in _endings(other)}
+
+def _schemes_in(role: str, schemes: Mapping[str, Scheme]) -> set[Scheme]:
+    return {scheme for module, scheme in schemes.items() if re.fullmatch(role, module)}
+
+
+def _targets(scheme: Scheme, layers: Layers, model_types: Sequence[str]) -> list[str]:
+    """What matches the modules that have this scheme, and no others."""
+    schemes = {module: layer.scheme for module, layer in layers.items()}
+    roles = [role for role in _ROLES if _schemes_in(role, schemes) == {scheme}]
+    if scheme is Scheme.WIDE:
+        # The model may have these though no matrix is named for them, if they are tied or stacked.
+        roles += [role for role in (HEAD, *_TIED_HEADS, _EXPERTS) if not _schemes_in(role, schemes)]
+    rest = [
+        module
+        for module in schemes
+        if schemes[module] is scheme and not any(re.fullmatch(role, module) for role in roles)
+    ]
+    if rest and (unknown := [each for each in model_types if each not in KEEP_NAMES]):
+        raise servers.cannot_hold(
+            f"{rest[0]}.weight",
+            f"it is {scheme.value}, unlike most layers, so the config must name it, and "
+            f"transformers may rename the modules of a {unknown[0]} model. Quantize it as the "
+            f"others are ({len(rest)} in all)",
+        )
+    # SGLang tries the class before the parts of a joined matrix, so that needs a name too.
+    schemes |= {
+        fused: schemes[parts[0]]
+        for fused, parts in servers.fusions(layers)
+        if fused not in schemes and not servers.EXPERT.fullmatch(fused)
+    }
+    named = {*rest, *(m for m in schemes.keys() - layers.keys() if rest and schemes[m] is scheme)}
+    others = [module for module in schemes if schemes[module] is not scheme]
+    return [f"re:{pattern}$" for pattern in (*roles, *_patterns(named, others, schemes))]
+
+
+def _patterns(modules: Collection[str], others: list[str], every: Collection[str]) -> list[str]:
+    """For each module, the shortest ending that no other has, since outer names may change."""
+    parents = {parent for module in every for parent in _parents(module)}
+    taken = {ending for name in (*map(_generic, others), *parents) for ending in _endings(name)}
     patterns = set()
-    for module in modules:
-        if own := [ending for ending in _endings(module) if ending not in taken]:
-            # `language_model.model` becomes `model.language_model`.
-            is_renamed = own[0].startswith("model.") and "language_model." in module
-            prefix = r"(.*[._])?" if is_renamed else r"(.*\.)?"
-            patterns.add(f"re:{prefix}{re.escape(own[0])}$")
-    return [*modules, *sorted(patterns)]
+    for module in set(map(_generic, modules)):
+        own = [ending for ending in _endings(module) if ending not in taken]
+        # `language_model.model` becomes `model.language_model`.
+        is_renamed = own and own[0].startswith("model.") and "language_model." in module
+        prefix = r"(.*[._])?" if is_renamed else r"(.*\.)?" if own else ""
+        patterns.add(prefix + re.escape((own or [module])[0]).replace(r"\*", r"\w+"))
+    return sorted(patterns)
+
+
+def _generic(module: str) -> str:
+    """All of a layer's experts, whatever each reader calls their block and their matrices."""
+    expert = servers.EXPERT.fullmatch(module)
+    return f"{expert[1].rsplit('.', 2)[0]}.*.experts.*.*" if expert else module
 
 
 def _parents(module: str) -> list[str]:
@@ -86,30 +143,6 @@ def _parents(module: str) -> list[str]:
 
 
 def _endings(module: str) -> list[str]:
+    """From the shortest, but none begins with a wildcard."""
     parts = module.split(".")
-    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
-
-
-def _check_experts(schemes: Schemes) -> None:
-    first_of_layer: dict[str, str] = {}
-    for module, scheme in schemes.items():
-        if expert := _EXPERT.fullmatch(module):
-            first = first_of_layer.setdefault(expert[1], module)
-            if scheme != schemes[first]:
-                raise ValueError(
-                    f"compressed-tensors cannot hold '{module}.weight': its readers stack a "
-                    f"layer's experts, and '{first}.weight' is not quantized alike"
-                )
-
-
-def _warn_of_mixed_fusions(schemes: Schemes) -> None:
-    for module, scheme in schemes.items():
-        parent, _, leaf = module.rpartition(".")
-        for fused in (each for each in _FUSED if leaf == each[0]):
-            if any(schemes.get(f"{parent}.{other}", scheme) != scheme for other in fused):
-                warnings.warn(
-                    f"{', '.join(fused)} of {parent!r} are not quantized alike. transformers can "
-                    "serve that, but vLLM joins them into one matrix, and needs one format for it.",
-                    stacklevel=6,
-                )
-                return
+    return [".".join(parts[i:]) for i in reversed(range(len(parts))) if parts[i] != "*"]

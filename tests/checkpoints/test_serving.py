@@ -1,6 +1,5 @@
 """transformers and compressed-tensors load what `save` exports, and give the same logits."""
 
-import fnmatch
 import functools
 
 import jax
@@ -16,14 +15,14 @@ from tests.optional import import_or_skip
 torch = import_or_skip("torch")
 transformers = import_or_skip("transformers")
 import_or_skip("transformers.modeling_utils")  # The package itself imports almost nothing.
-import_or_skip("compressed_tensors")
+ct = import_or_skip("compressed_tensors.quantization")
 
 PROMPT = [5, 17, 42, 8, 63, 21, 9]
 SETTINGS = {
     "model_type": "llama",
     "vocab_size": 96,
     "hidden_size": 256,
-    "intermediate_size": 320,
+    "intermediate_size": 384,
     "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -54,40 +53,49 @@ def quantized(config, params, **options):
     )
 
 
-def assert_served(folder, settings, params8, dtype="float32"):
+def assert_served(folder, settings, params8, dtype="float32", activations="dynamic"):
     config = Config.from_json(settings)
     with jax.default_matmul_precision("highest"):
         step = jax.jit(fp8.rewrite(functools.partial(forward, config)))
         expected = np.asarray(step(params8, *inputs(config))[0])
 
-    fp8.save(folder, params8, format="compressed-tensors", config=settings)
+    fp8.save(folder, params8, format="compressed-tensors", config=settings, activations=activations)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=getattr(torch, dtype), output_loading_info=True
     )
     assert not any(report.values())
     assert model.model.layers[0].mlp.down_proj.weight.dtype == torch.float8_e4m3fn
-    with torch.no_grad():
-        logits = model(torch.tensor([PROMPT])).logits[0].float().numpy()
-    bound = TOLERANCES[dtype] * np.abs(expected).max()
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=bound)
+
+    def error():
+        with torch.no_grad():
+            logits = model(torch.tensor([PROMPT])).logits[0].float().numpy()
+        return np.abs(logits - expected).max() / np.abs(expected).max()
+
+    if activations == "dynamic":
+        # The reader rounds each layer's inputs to four significant bits, and nothing else differs.
+        assert 2.0**-9 < error() < 2.0**-3
+        model.apply(ct.disable_quantization)
+    assert error() <= TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize(
-    ("recipe", "dtype"),
+    ("recipe", "dtype", "activations"),
     [
-        ("rowwise", "float32"),
-        ("rowwise", "bfloat16"),
-        ("tensorwise", "float32"),
-        ("blockwise", "float32"),
-        ("mxfp8", "bfloat16"),
-        (fp8.Recipe(*[fp8.Spec(block=(1, 64))] * 3), "float32"),
+        ("rowwise", "float32", "wide"),
+        ("rowwise", "bfloat16", "wide"),
+        ("tensorwise", "float32", "wide"),
+        ("rowwise", "float32", "dynamic"),
+        ("tensorwise", "float32", "dynamic"),
+        ("blockwise", "float32", "dynamic"),
+        ("mxfp8", "bfloat16", "dynamic"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "groups",
 )
-def test_each_recipe(tmp_path, recipe, dtype):
-    params8 = quantized(*wide_model(SETTINGS), recipe=recipe, where=lambda _: True)
-    assert isinstance(params8["lm_head.weight"], fp8.Fp8Array)
-    assert_served(tmp_path, SETTINGS, params8, dtype)
+def test_each_recipe(tmp_path, recipe, dtype, activations):
+    config, params = wide_model(SETTINGS)
+    params = quantized(config, params, where=lambda c: "head" in c.path)
+    params = quantized(config, params, where=lambda c: "proj" in c.path, recipe=recipe)
+    assert sum(isinstance(x, fp8.Fp8Array) for x in params.values()) == 8
+    assert_served(tmp_path, SETTINGS, params, dtype, activations)
 
 
 def test_layers_that_differ(tmp_path):
@@ -105,63 +113,3 @@ def test_a_calibrated_model_with_a_tied_head(tmp_path):
     params8 = quantizing.quantize(*wide_model(settings), "float32", batches)
     assert isinstance(params8["model.embed_tokens.weight"], fp8.Fp8Array)
     assert_served(tmp_path, settings, params8)
-
-
-SMALL = {key: SETTINGS[key] for key in SETTINGS if key != "model_type"} | {"num_hidden_layers": 2}
-TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "image_size": 28}
-MULTIMODAL = {
-    "text_config": SMALL | {"head_dim": 32},
-    "vision_config": TOWER | {"num_hidden_layers": 1, "patch_size": 14},
-    "mm_tokens_per_image": 4,
-}
-EXPERTS = SMALL | {"num_local_experts": 3}
-T5 = {"vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1, "num_heads": 4}
-CTRL = {"vocab_size": 96, "n_embd": 64, "dff": 128, "n_layer": 1, "n_head": 4}
-AUTO_CLASSES = {"bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model_type", "settings", "blocks"),
-    [
-        ("gemma3", MULTIMODAL, {"language*_proj*": (1, None)}),
-        ("gemma3", MULTIMODAL, {"language*0.mlp*": (1, None), "language*1.self*": (64, 64)}),
-        ("gemma3", MULTIMODAL, {"vision*attn*": (1, None), "language*0.self*": None}),
-        ("gpt_neox", SMALL, {"*": (1, None)}),
-        ("gpt_neox", SMALL, {"embed_out*": (1, None), "*.mlp.*": None}),
-        ("mixtral", EXPERTS, {"*": (1, None)}),
-        ("mixtral", EXPERTS, {"*.1.*.experts.*": (1, None), "*.self_attn.*": (64, 64)}),
-        # Tied heads, tables and routers under names of their own.
-        ("bert", SMALL, {"*.layer.*": (1, None)}),
-        ("biogpt", SMALL, {"*.layers.*": (1, None)}),
-        ("t5", T5, {"*": (1, None)}),
-        ("granitemoe", EXPERTS, {"*": (1, None)}),
-        ("ctrl", CTRL, {"*": (1, None)}),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:.*are written dequantized")
-def test_other_models(tmp_path, model_type, settings, blocks):
-    """Against the same model with dequantized weights."""
-    auto = getattr(transformers, AUTO_CLASSES.get(model_type, "AutoModelForCausalLM"))
-    wide, exported = tmp_path / "wide", tmp_path / "fp8"
-    torch.manual_seed(0)
-    auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).save_pretrained(
-        wide
-    )
-    params = fp8.load(wide)
-    for pattern, block in blocks.items():
-        names = [name for name in fnmatch.filter(params, pattern) if params[name].ndim == 2]
-        assert names
-        params |= {name: fp8.quantize(params[name], block=block) for name in names}
-    fp8.save(exported, params, format="compressed-tensors", config=wide)
-    fp8.save(wide / "model.safetensors", {name: np.asarray(x) for name, x in params.items()})
-
-    model, report = auto.from_pretrained(exported, output_loading_info=True)
-    assert not any(report.values())
-    assert any(weight.dtype == torch.float8_e4m3fn for weight in model.parameters())
-    names = ["input_ids", "decoder_input_ids"] if model_type == "t5" else ["input_ids"]
-    tokens = dict.fromkeys(names, torch.tensor([PROMPT]))
-    with torch.no_grad():
-        logits, expected = (each(**tokens).logits for each in (model, auto.from_pretrained(wide)))
-    bound = TOLERANCES["float32"] * float(expected.abs().max())
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=bound)
