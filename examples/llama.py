@@ -15,8 +15,8 @@ import jax_fp8 as fp8
 from examples.chat import Chat, Decoder, typed_messages
 from examples.chat_template import ChatTemplate
 from examples.llama_model import Config, Params, empty_cache, forward
-from examples.model_files import load_config, load_tokenizer
-from examples.quantizing import calibration_batches, quantize
+from examples.model_files import load_config, load_tokenizer, optional_settings
+from examples.quantizing import calibration_batches, quantize, quantize_layer
 
 PROMPT = "The three largest cities in Europe are"
 
@@ -44,23 +44,27 @@ def generate(
         yield tokens[0]
 
 
-def load_params(model: str, config: Config, tokenizer: Any, dtype: str, rounding: str) -> Params:
+def load_params(
+    model: str, settings: dict[str, Any], tokenizer: Any, dtype: str, rounding: str
+) -> Params:
     """`rounding` is for a checkpoint that is wide."""
-    params: Params = fp8.load(model, dtype)
-    if rounding != "none" and not any(isinstance(x, fp8.Fp8Array) for x in params.values()):
-        batches = None
-        if rounding == "calibrated":
-            batches = calibration_batches(lambda text: list(tokenizer.encode(text).ids))
-        params = quantize(config, params, dtype, batches)
+    if settings.get("quantization_config"):
+        rounding = "none"
+    # Each layer is quantized as it is read, so the wide model never has to fit in memory.
+    transform = quantize_layer if rounding == "nearest" else None
+    params: Params = fp8.load(model, dtype, transform=transform)
+    if rounding == "calibrated" and not any(isinstance(x, fp8.Fp8Array) for x in params.values()):
+        batches = calibration_batches(lambda text: list(tokenizer.encode(text).ids))
+        params = quantize(Config.from_json(settings), params, dtype, batches)
     quantized = sum(isinstance(array, fp8.Fp8Array) for array in params.values())
     megabytes = sum(array.nbytes for array in params.values()) / 1e6
     print(f"{len(params)} tensors, {quantized} in FP8, {megabytes:.0f} MB", file=sys.stderr)
     return params
 
 
-def end_tokens(settings: dict[str, Any]) -> list[int]:
-    ends = settings.get("eos_token_id", [])
-    return ends if isinstance(ends, list) else [ends]
+def end_tokens(model: str, settings: dict[str, Any]) -> list[int]:
+    ends = (settings | optional_settings(model, "generation_config.json")).get("eos_token_id")
+    return [ends] if isinstance(ends, int) else ends or []
 
 
 def complete(
@@ -72,10 +76,11 @@ def complete(
     tokens = list(tokenizer.encode(prompt).ids)
     if not tokens:
         raise ValueError("the prompt is empty")
+    ends = end_tokens(model, settings)
     # Last, since it can be a long download.
-    params = load_params(model, config, tokenizer, dtype, rounding)
+    params = load_params(model, settings, tokenizer, dtype, rounding)
     for token in generate(config, params, tuple(tokens), count, dtype, fp8_cache):
-        if token in end_tokens(settings):
+        if token in ends:
             break
         tokens.append(token)
     return tokenizer.decode(tokens)
@@ -86,10 +91,10 @@ def talk(args: argparse.Namespace) -> None:
     settings = load_config(args.model)
     config = Config.from_json(settings)
     tokenizer, template = load_tokenizer(args.model), ChatTemplate(args.model)
-    params = load_params(args.model, config, tokenizer, args.dtype, args.quantize or "nearest")
+    params = load_params(args.model, settings, tokenizer, args.dtype, args.quantize or "nearest")
     capacity = min(args.context, settings.get("max_position_embeddings", args.context))
     decoder = Decoder(config, params, capacity, args.dtype, args.cache == "fp8")
-    chat = Chat(decoder, tokenizer, template, end_tokens(settings))
+    chat = Chat(decoder, tokenizer, template, end_tokens(args.model, settings))
     limit = args.tokens or 512
     if args.prompt is not None:
         chat.answer(args.prompt, limit)

@@ -16,7 +16,13 @@ Params = Mapping[str, Any]
 # Each layer's keys and values, as (position, head, feature).
 Cache = list[tuple[Array, Array]]
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3")
+# Each model type, with what transformers takes for the settings that its config omits.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen2": {"num_key_value_heads": 32},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+}
+MODEL_TYPES = tuple(DEFAULTS)
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Config:
     head_size: int
     epsilon: float
     frequencies: tuple[float, ...]
-    output_weight: str
+    is_tied: bool
 
     @classmethod
     def from_json(cls, config: Mapping[str, Any]) -> "Config":
@@ -34,20 +40,27 @@ class Config:
             raise ValueError(f"model_type {config.get('model_type')!r} is not in {MODEL_TYPES}")
         if config.get("use_sliding_window") or config.get("hidden_act", "silu") != "silu":
             raise ValueError("this example has only full attention and the SiLU activation")
+        config = {**DEFAULTS[config["model_type"]], **config}
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or config["hidden_size"] // heads
         return cls(
             layers=config["num_hidden_layers"],
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=head_size,
-            epsilon=config["rms_norm_eps"],
+            epsilon=config.get("rms_norm_eps", 1e-6),
             frequencies=tuple(rotary_frequencies(config, head_size)),
-            output_weight="model.embed_tokens" if config.get("tie_word_embeddings") else "lm_head",
+            is_tied=bool(config.get("tie_word_embeddings")),
+        )
+
+    def head(self, params: Params) -> str:
+        """A checkpoint's own head wins over the table that its config ties it to."""
+        return (
+            "model.embed_tokens" if self.is_tied and "lm_head.weight" not in params else "lm_head"
         )
 
 
 def rotary_frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
     frequencies = float(base) ** -np.linspace(0, 1, head_size // 2, endpoint=False)
     kind = rope.get("rope_type") or rope.get("type") or "default"
@@ -161,4 +174,4 @@ def forward(
     if only_at is not None:
         x = lax.dynamic_slice_in_dim(x, only_at, 1)
     x = rms_norm(config, params, "model.norm", x[-1:] if only_last else x)
-    return linear(params, config.output_weight, x), new_cache
+    return linear(params, config.head(params), x), new_cache

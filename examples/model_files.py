@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
 
@@ -16,6 +17,19 @@ def model_file(model: str, name: str) -> Path:
 
 def load_config(model: str) -> dict[str, Any]:
     return json.loads(model_file(model, "config.json").read_bytes())
+
+
+def optional_file(model: str, name: str) -> Path | None:
+    try:
+        path = model_file(model, name)
+    except EntryNotFoundError:
+        return None
+    return path if path.exists() else None
+
+
+def optional_settings(model: str, name: str) -> dict[str, Any]:
+    path = optional_file(model, name)
+    return {} if path is None else json.loads(path.read_bytes())
 
 
 def load_tokenizer(model: str) -> Any:

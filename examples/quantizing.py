@@ -13,6 +13,12 @@ from examples.llama_model import Config, Params, empty_cache, forward
 CALIBRATION_TOKENS, BATCH_TOKENS = 2048, 256
 
 
+def quantize_layer(name: str, array: Any) -> Any:
+    """A `transform` for `load`. These weights are (out, in), so each output gets a scale."""
+    is_wide_layer = name.endswith("_proj.weight") and not isinstance(array, fp8.Fp8Array)
+    return fp8.quantize(array, block=(1, None)) if is_wide_layer else array
+
+
 def calibration_batches(encode: Callable[[str], Sequence[int]]) -> list[Sequence[int]]:
     """Tokens of varied prose."""
     tokens = encode(Path(__file__).with_name("calibration.txt").read_text("utf-8"))
@@ -28,7 +34,7 @@ def quantize(
     def inputs(tokens: Sequence[int]) -> tuple[Any, ...]:
         return jnp.array(tokens), jnp.array(0), empty_cache(config, len(tokens), dtype)
 
-    head = f"{config.output_weight}.weight"
+    head = f"{config.head(params)}.weight"
     return fp8.quantize_params(
         functools.partial(forward, config),
         params,

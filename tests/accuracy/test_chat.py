@@ -127,3 +127,22 @@ def test_a_template_in_its_own_file(model, tmp_path):
 def test_messages_that_cannot_be_answered(model, prompt, message):
     with pytest.raises(SystemExit, match=message):
         llama.main([model, "--chat", "--context=64", "--prompt", prompt])
+
+
+def test_the_generation_config_lists_the_end_tokens(model, tmp_path, capsys):
+    arguments = [model, "--prompt=Hi", "--tokens=3"]
+    llama.main(arguments)
+    assert capsys.readouterr().out != "Hi\n"
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(256)]}))
+    llama.main(arguments)
+    assert capsys.readouterr().out == "Hi\n"
+
+
+def test_layers_are_quantized_as_they_are_read(model, monkeypatch):
+    expected = quantizing.quantize(CONFIG, fp8.load(model), "float32")
+    load, results = fp8.load, []
+    monkeypatch.setattr(fp8, "load", lambda *a, **k: results.append(load(*a, **k)) or results[0])
+    llama.load_params(model, SETTINGS, None, "float32", "nearest")
+    assert sum(isinstance(x, fp8.Fp8Array) for x in results[0].values()) == 7
+    for name, array in results[0].items():
+        np.testing.assert_array_equal(array, expected[name])

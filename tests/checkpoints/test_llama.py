@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jax_fp8 as fp8
 from examples import llama
+from examples.chat_template import ChatTemplate
 from examples.llama_model import Config, empty_cache, forward
 from tests.checkpoints.files import quantization, write
 from tests.optional import import_or_skip
@@ -136,3 +137,59 @@ def test_generated_text(checkpoint, capsys):
 def test_other_architectures_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         Config.from_json({"model_type": "qwen2", **SIZES, **settings})
+
+
+UNSCALED = {"rope_type": "default"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "own_head"),
+    [
+        ({"model_type": "qwen3"}, True),
+        ({"model_type": "llama", "rope_scaling": LLAMA3_ROPE, "rope_parameters": UNSCALED}, True),
+        ({"model_type": "llama", "tie_word_embeddings": True}, True),
+        ({"model_type": "llama", "tie_word_embeddings": True}, False),
+    ],
+    ids=["qwen3's head size", "two rotary settings", "a head of its own", "a tied head"],
+)
+def test_a_folder_is_read_as_transformers_reads_it(tmp_path, settings, own_head):
+    settings = SIZES | settings
+    untied = json.loads(json.dumps(settings | {"tie_word_embeddings": False}))
+    torch.manual_seed(0)
+    random = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**untied)
+    )
+    weights = {n: 5 * x for n, x in random.state_dict().items() if own_head or "lm_head" not in n}
+    write(tmp_path, weights, config=settings, save=save_file)
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        expected = model(torch.tensor([PROMPT])).logits[0].numpy()
+
+    config = Config.from_json(settings)
+    args = fp8.load(tmp_path), jnp.array(PROMPT), jnp.array(0), empty_cache(config, 7, "float32")
+    logits, _ = jax.jit(functools.partial(forward, config))(*args)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=2.0**-13 * np.abs(expected).max())
+
+
+TEMPLATE = """{{ bos_token }}{{ tools is none }} {{ documents is none }}
+{% for message in messages %}
+{% generation %}
+{{ message | tojson }} {{ [1] | tojson(indent=1) }}
+{% endgeneration %}
+{% endfor %}{{ eos_token }}"""
+
+
+@pytest.mark.parametrize("extra", [{}, {"added_tokens_decoder": {}}])
+def test_chat_templates_are_rendered_as_transformers_renders_them(tmp_path, extra):
+    Tokenizer(models.WordLevel({"w": 0}, "w")).save(str(tmp_path / "tokenizer.json"))
+    settings = {"chat_template": "stale", "bos_token": "<old>", **extra}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    special = {"bos_token": "<s>", "eos_token": {"content": "</s>"}}
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(special))
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    messages = [{"role": "user", "content": "<b>é & 'ü'</b>"}]
+
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert ChatTemplate(str(tmp_path)).render(messages) == expected
+    assert messages[0]["content"] in expected and "True True" in expected
