@@ -88,20 +88,37 @@ def _check_cpu_level(level: str) -> bool:
     return _self_check(level, _native.cpu_launches)
 
 
+def _check_cpu() -> list[bool]:
+    chosen = _native.cpu_level()
+    print(f"CPU: {platform.machine()}, level {chosen}")
+    platforms = jax.config.jax_platforms
+    if platforms and "cpu" not in platforms.split(","):
+        print(f"  not checked, since JAX_PLATFORMS is {platforms}")
+        return []
+    with jax.default_device(jax.devices("cpu")[0]):
+        passed = [
+            _check_cpu_level(level)
+            for level, usable in _native.cpu_levels()
+            if level == chosen or (usable and not level.endswith("-model"))
+        ]
+        _native.select_cpu_level(chosen)
+    return passed
+
+
 def _report() -> int:
     packages = (f"{n} {importlib.metadata.version(n)}" for n in ("jax_fp8", "jax", "jaxlib"))
     print(f"{', '.join(packages)}, Python {platform.python_version()}")
-    chosen, passed = _native.cpu_level(), []
-    print(f"CPU: {platform.machine()}, level {chosen}")
-    with jax.default_device(jax.devices("cpu")[0]):
-        for level, usable in _native.cpu_levels():
-            if level == chosen or (usable and not level.endswith("-model")):
-                passed.append(_check_cpu_level(level))
-        _native.select_cpu_level(chosen)
+    try:
+        backend = jax.default_backend()
+    except (AssertionError, RuntimeError) as error:  # JAX asserts if no platform has a device.
+        print(f"GPU: {cuda.status()}")
+        print(f"JAX FAILED to start with JAX_PLATFORMS={jax.config.jax_platforms or ''}: {error!r}")
+        return 1
+    passed = _check_cpu()
     print(f"GPU: {cuda.status()}")
     if hint := advice.on_machine():
         print(f"  {hint}")
-    if jax.default_backend() == "gpu":
+    if backend == "gpu":
         passed.append(_self_check("cuda", _native.cuda.launches))
     return 0 if all(passed) else 1
 

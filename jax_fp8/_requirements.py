@@ -1,7 +1,10 @@
 """Imported first, so that an unusable installation gets its cause and not a stray ImportError."""
 
 import importlib.util
+import pkgutil
 import re
+import sys
+from importlib.machinery import PathFinder
 
 import jax
 import jaxlib.version
@@ -15,8 +18,19 @@ for _version in (jax.__version__, jaxlib.version.__version__):
             f"found jax {jax.__version__} and jaxlib {jaxlib.version.__version__}"
         )
 
-if importlib.util.find_spec("jax_fp8._native") is None:
+
+def _use_installed_copy() -> None:
+    """Python prefers the current folder, so a clone would hide what `pip install .` built."""
+    for folder in pkgutil.extend_path([], "jax_fp8"):
+        if PathFinder.find_spec("jax_fp8._native", [folder]):
+            # All modules come from there, since they must agree with its kernels.
+            sys.modules["jax_fp8"].__path__[:] = [folder]  # type: ignore[index]
+            return
     raise ImportError(
-        "jax_fp8 was imported from a source tree that has not been built. Run Python from another "
-        "folder, or install the tree with `pip install --editable .`"
+        "jax_fp8 was imported from a source tree that has not been built. Install it with "
+        "`pip install .`"
     )
+
+
+if importlib.util.find_spec("jax_fp8._native") is None:
+    _use_installed_copy()

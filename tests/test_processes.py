@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import socket
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +31,33 @@ def test_self_check_fails_on_a_wrong_result():
     )
     process = run_python("-c", broken, check=False)
     assert process.returncode == 1 and "reduce FAILED" in process.stdout
+
+
+def test_the_report_without_a_cpu_backend():
+    """With the CPU standing in for the one platform that JAX was told to use."""
+    code = """
+jax.default_backend(); jax.config.update('jax_platforms', 'cuda'); del jax.devices
+import runpy; runpy.run_module('jax_fp8', {}, '__main__')
+"""
+    report = run_python("-c", PRELUDE + code).stdout
+    assert "not checked, since JAX_PLATFORMS is cuda" in report and "GPU: " in report
+
+
+def test_the_report_when_jax_cannot_start():
+    process = run_python("-m", "jax_fp8", check=False, JAX_PLATFORMS="absent")
+    assert process.returncode == 1 and "Traceback" not in process.stderr
+    assert "JAX FAILED to start with JAX_PLATFORMS=absent" in process.stdout
+
+
+def test_an_unbuilt_clone_does_not_hide_the_installed_package(tmp_path):
+    package, clone, site = Path(_native.__file__).parent, tmp_path / "clone", tmp_path / "site"
+    shutil.copytree(package, clone / "jax_fp8", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(package, site / "jax_fp8")
+    # Without `site`, no editable install gets to redirect the imports.
+    code = "-S", "-c", "import jax_fp8 as fp8; print(fp8.load.__code__.co_filename)"
+    libraries = sysconfig.get_path("purelib")
+    process = run_python("-B", *code, cwd=clone, PYTHONPATH=f"{site}{os.pathsep}{libraries}")
+    assert Path(process.stdout.strip()).is_relative_to(site)
 
 
 def test_import_is_silent_and_starts_no_backend():
