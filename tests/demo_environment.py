@@ -48,12 +48,17 @@ print([name for name, usable in jax_fp8._native.cpu_levels() if usable])
     assert run("-c", code).stdout.splitlines() == ["[]", str(levels)]
 
 
-def test_gpt2(folder):
+def write_gpt2(folder):
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 128, "vocab_size": 256, "n_positions": 2048}
     settings = {"model_type": "gpt2", **sizes}
+    write_byte_tokenizer(folder)
     (folder / "config.json").write_text(json.dumps(settings))
     tensors = gpt2_model.random_tensors(gpt2_model.Config.from_json(settings))
     save_file(tensors, folder / "model.safetensors")
+
+
+def test_gpt2(folder):
+    write_gpt2(folder)
 
     output = run("-m", "examples.gpt2", "--model", folder, "--tokens=2", "--rounds=1").stdout
 

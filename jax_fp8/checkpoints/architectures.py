@@ -53,8 +53,8 @@ EXPERTS = {
     **dict.fromkeys(
         """
         deepseek_v2 deepseek_v3 deepseek_v32 qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text olmoe
-        flex_olmo glm4_moe glm4_moe_lite glm_moe_dsa dots1 ernie4_5_moe exaone_moe hunyuan_v1_moe
-        afmoe cohere2_moe longcat_flash mimo_v2_flash solar_open jamba
+        flex_olmo glm4_moe glm4_moe_lite glm_moe_dsa dots1 hunyuan_v1_moe afmoe cohere2_moe
+        solar_open jamba
         """.split(),  # noqa: SIM905
         Experts(),
     ),
