@@ -114,21 +114,29 @@ def _targets(scheme: Scheme, layers: Layers, model_types: Sequence[str]) -> list
     }
     named = {*rest, *(m for m in schemes.keys() - layers.keys() if rest and schemes[m] is scheme)}
     others = [module for module in schemes if schemes[module] is not scheme]
-    return [f"re:{pattern}$" for pattern in (*roles, *_patterns(named, others, schemes))]
+    return [*(f"re:{role}$" for role in roles), *_names(named, others, schemes)]
 
 
-def _patterns(modules: Collection[str], others: list[str], every: Collection[str]) -> list[str]:
-    """For each module, the shortest ending that no other has, since outer names may change."""
+def _names(modules: Collection[str], others: list[str], every: Collection[str]) -> list[str]:
+    """Each module's whole name, and a pattern for the shortest ending that no other has.
+
+    The servers rename a whole name along with its module. transformers does not, and it changes the
+    outer parts of names, so it needs the pattern.
+    """
     parents = {parent for module in every for parent in _parents(module)}
     taken = {ending for name in (*map(_generic, others), *parents) for ending in _endings(name)}
-    patterns = set()
+    names = set()
     for module in set(map(_generic, modules)):
         own = [ending for ending in _endings(module) if ending not in taken]
         # `language_model.model` becomes `model.language_model`.
         is_renamed = own and own[0].startswith("model.") and "language_model." in module
         prefix = r"(.*[._])?" if is_renamed else r"(.*\.)?" if own else ""
-        patterns.add(prefix + re.escape((own or [module])[0]).replace(r"\*", r"\w+"))
-    return sorted(patterns)
+        ending = re.escape((own or [module])[0]).replace(r"\*", r"\w+")
+        names.add(f"re:{prefix}{ending}$")
+        # SGLang matches a name to the endings of others, and one with no dot stands for a class.
+        if own and "." in module and "*" not in module:
+            names.add(module)
+    return sorted(names)
 
 
 def _generic(module: str) -> str:

@@ -39,7 +39,8 @@ def scheme_of(config, module, is_linear=True):
     settings = config["quantization_config"]
 
     def matches(targets):
-        return any(re.match(each[3:], module) for each in targets if each.startswith("re:"))
+        patterns = (each.removeprefix("re:") for each in targets if each.startswith("re:"))
+        return module in targets or any(re.match(each, module) for each in patterns)
 
     groups = settings["config_groups"].values()
     named = [group for group in groups if matches(group["targets"])]
@@ -165,6 +166,16 @@ def test_the_servers_own_names_find_their_schemes(tmp_path):
     for leaf in "self_attn.qkv_proj", "mlp.experts.0.gate_proj", "block_sparse_moe.experts.0.w2":
         found = [scheme_of(config, f"model.layers.{layer}.{leaf}") for layer in range(3)]
         assert found == ["channel", None, "block"]
+
+
+def test_an_exception_follows_a_servers_renaming(tmp_path):
+    """vLLM renames gpt-oss's `.self_attn.` to `.attn.`, and likewise the config's whole names."""
+    tree = {f"model.layers.{i}.mlp.o_proj.weight": rows() for i in range(2)}
+    tree["model.layers.0.self_attn.o_proj.weight"] = WIDE
+    text = json.dumps(export(tmp_path, tree, {"model_type": "gpt_oss"}))
+    renamed = json.loads(text.replace(".self_attn.", ".attn."))
+    assert scheme_of(renamed, "model.layers.0.attn.o_proj") is None
+    assert scheme_of(renamed, "model.layers.0.mlp.o_proj") == "channel"
 
 
 @pytest.mark.parametrize(
