@@ -88,10 +88,14 @@ def _check_cpu_level(level: str) -> bool:
     return _self_check(level, _native.cpu_launches)
 
 
+def _platforms() -> str:
+    return jax.config.values["jax_platforms"] or ""
+
+
 def _check_cpu() -> list[bool]:
     chosen = _native.cpu_level()
     print(f"CPU: {platform.machine()}, level {chosen}")
-    platforms = jax.config.jax_platforms
+    platforms = _platforms()
     if platforms and "cpu" not in platforms.split(","):
         print(f"  not checked, since JAX_PLATFORMS is {platforms}")
         return []
@@ -112,7 +116,7 @@ def _report() -> int:
         backend = jax.default_backend()
     except (AssertionError, RuntimeError) as error:  # JAX asserts if no platform has a device.
         print(f"GPU: {cuda.status()}")
-        print(f"JAX FAILED to start with JAX_PLATFORMS={jax.config.jax_platforms or ''}: {error!r}")
+        print(f"JAX FAILED to start with JAX_PLATFORMS={_platforms()}: {error!r}")
         return 1
     passed = _check_cpu()
     print(f"GPU: {cuda.status()}")
