@@ -100,12 +100,7 @@ def _targets(scheme: Scheme, layers: Layers, model_types: Sequence[str]) -> list
         if schemes[module] is scheme and not any(re.fullmatch(role, module) for role in roles)
     ]
     if rest and (unknown := [each for each in model_types if each not in KEEP_NAMES]):
-        raise servers.cannot_hold(
-            f"{rest[0]}.weight",
-            f"it is {scheme.value}, unlike most layers, so the config must name it, and "
-            f"transformers may rename the modules of a {unknown[0]} model. Quantize it as the "
-            f"others are ({len(rest)} in all)",
-        )
+        raise _cannot_name(rest, layers, unknown[0])
     # SGLang tries the class before the parts of a joined matrix, so that needs a name too.
     schemes |= {
         fused: schemes[parts[0]]
@@ -115,6 +110,23 @@ def _targets(scheme: Scheme, layers: Layers, model_types: Sequence[str]) -> list
     named = {*rest, *(m for m in schemes.keys() - layers.keys() if rest and schemes[m] is scheme)}
     others = [module for module in schemes if schemes[module] is not scheme]
     return [*(f"re:{role}$" for role in roles), *_names(named, others, schemes)]
+
+
+def _cannot_name(modules: list[str], layers: Layers, model_type: str) -> ValueError:
+    why = (
+        f"the config must name it, and transformers may rename the modules of a {model_type} model"
+    )
+    if stuck := [module for module in modules if not layers[module].is_linear]:
+        return servers.cannot_hold(
+            f"{stuck[0]}.weight",
+            f"it is not known to be a linear layer, so it must be wide. Then {why}. Save the model "
+            "in the default format, or dequantized",
+        )
+    return servers.cannot_hold(
+        f"{modules[0]}.weight",
+        f"it is {layers[modules[0]].scheme.value}, unlike most layers, so {why}. Quantize it as "
+        f"the others are ({len(modules)} in all)",
+    )
 
 
 def _names(modules: Collection[str], others: list[str], every: Collection[str]) -> list[str]:

@@ -75,19 +75,23 @@ def _tensors(
         if name in tensors:
             raise cannot_hold(name, "the tree has it both alone and in a stack of experts")
         module = name.removesuffix(".weight")
+        is_table_or_router = _TABLE_OR_ROUTER.fullmatch(module) is not None
+        is_linear = not is_table_or_router and (
+            _LINEAR.fullmatch(module) is not None or f"{module}.bias" in arrays
+        )
         if is_fp8_array(array) and STACK.fullmatch(name):
             stacks.append(name)
-        elif is_fp8_array(array) and not _TABLE_OR_ROUTER.fullmatch(module):
+        elif is_fp8_array(array) and not is_table_or_router:
             _check_is_matrix(name, array)
-            if _LINEAR.fullmatch(module) or f"{module}.bias" in arrays:
+            if is_linear:
                 scheme, scale = _scheme_and_scale(name, array)
-                layers[module] = Layer(scheme, array.shape)
+                layers[module] = Layer(scheme, array.shape, is_linear)
                 tensors |= {name: on_host(name, array.data), f"{name}_scale": on_host(name, scale)}
                 continue
             unknown.append(name)
         tensors[name] = _wide(name, array)
         if module != name and tensors[name].ndim == 2:
-            layers[module] = Layer(Scheme.WIDE, tensors[name].shape)
+            layers[module] = Layer(Scheme.WIDE, tensors[name].shape, is_linear)
     _warn(unknown, "it scales only linear layers, and their names do not show them to be")
     _warn(stacks, f"its readers are not known to scale the experts of a {model_types[0]} model")
     return tensors, layers

@@ -34,6 +34,8 @@ class Scheme(enum.Enum):
 class Layer(NamedTuple):
     scheme: Scheme
     shape: Shape
+    # Whether its name shows it to be a linear layer, which alone can be written in FP8.
+    is_linear: bool
 
 
 # Each matrix, by the name of its module.
@@ -66,7 +68,7 @@ def check(layers: Layers, activations: str) -> None:
         for module in parts:
             _check_alike(layers, parts[0], module, "vLLM and SGLang join it with its neighbours")
         for module in parts[:-1]:
-            scheme, (rows, _) = layers[module]
+            scheme, (rows, _), _ = layers[module]
             if scheme is Scheme.BLOCKS and rows % BLOCK:
                 raise cannot_hold(
                     f"{module}.weight",
@@ -86,7 +88,7 @@ def _check_alike(layers: Layers, first: str, module: str, why: str) -> None:
 
 
 def _fault(module: str, layer: Layer, activations: str) -> str | None:
-    scheme, (_, columns) = layer
+    scheme, (_, columns), _ = layer
     is_expert = EXPERT.fullmatch(module) is not None
     if scheme is Scheme.MX and is_expert:
         return f"SGLang and transformers have no MXFP8 experts. {_BY_ROWS}, or in blocks"

@@ -190,6 +190,9 @@ def test_a_model_that_may_be_renamed_has_exceptions_only_by_role(tmp_path, confi
     for odd in WIDE, rows():
         with pytest.raises(ValueError, match="'a.2.dense.weight'.*may rename.* a vit model"):
             export(tmp_path, tree | {"a.2.dense.weight": odd}, config)
+    # Quantizing this one would not help.
+    with pytest.raises(ValueError, match="'a.mix.weight'.*must be wide.*the default format"):
+        export(tmp_path, tree | {"a.2.dense.weight": WIDE, "a.mix.weight": WIDE}, config)
 
 
 @pytest.mark.parametrize(
