@@ -5,26 +5,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jax_fp8.checkpoints import limits
 from jax_fp8.checkpoints.files import check_regular
 
 # What using a JSON value raises when it has another form than expected.
 MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
+_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
 def parse(text: str | bytes, parse_float: Callable[[str], Any] = float) -> Any:
-    too_deep = ValueError(f"it nests past the limit of {limits.NESTING} levels")
-    try:
-        value = json.loads(text, parse_float=parse_float)
-    except RecursionError:
-        raise too_deep from None
-    level = [value]
-    for _ in range(limits.NESTING + 1):
-        nodes = [node for node in level if isinstance(node, (dict, list))]
-        if not nodes:
-            return value
-        level = [x for node in nodes for x in (node.values() if isinstance(node, dict) else node)]
-    raise too_deep
+    if isinstance(text, bytes):
+        text = text.decode(json.detect_encoding(text))
+    if _depth(text) > limits.NESTING:
+        raise ValueError(f"it nests past the limit of {limits.NESTING} levels")
+    return json.loads(text, parse_float=parse_float)
+
+
+def _depth(text: str) -> int:
+    """From the brackets outside strings, since parsing a long text takes seconds."""
+    unescaped = text.encode("ascii", "ignore").replace(rb"\\", b"").replace(rb"\"", b"")
+    marks = np.frombuffer(unescaped.translate(_SQUARE, _NOT_MARKS), np.uint8)
+    outside = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    steps = (outside == ord("[")).astype(np.int8) - (outside == ord("]"))
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
 def whole_as_int(text: str) -> int | float:

@@ -99,6 +99,25 @@ def test_json_at_the_limit(tmp_path):
     assert list(fp8.load(tmp_path)) == ["a"]
 
 
+def test_deep_json_is_refused_unparsed(tmp_path, monkeypatch):
+    text = f'{empty_tensors(3)[:-1]}, "last": {nested(limits.NESTING)}}}'
+    monkeypatch.delattr(json, "loads")
+    with pytest.raises(ValueError, match="late.safetensors.*nests past the limit"):
+        fp8.load(write_header(tmp_path / "late.safetensors", text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("before", ["", '"', "\\", '\\"', "é孛∢"])
+def test_brackets_in_strings_do_not_nest(before, encoding):
+    def parsed(value):
+        return json_files.parse(json.dumps(value, ensure_ascii=False).encode(encoding))
+
+    shallow = [before, before + "[{" * limits.NESTING]
+    assert parsed(shallow) == shallow
+    with pytest.raises(ValueError, match="nests past the limit"):
+        parsed([before, before + "]}" * limits.NESTING, json.loads(nested(limits.NESTING))])
+
+
 def test_too_many_different_blocks(tmp_path):
     groups = {size: {"weights": {"group_size": size}} for size in range(1, limits.BLOCKS + 2)}
     write(tmp_path, {"a": SCALE}, config=quantization("compressed-tensors", config_groups=groups))
