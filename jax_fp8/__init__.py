@@ -3,6 +3,7 @@
 from importlib import metadata as _metadata
 
 from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
+from jax_fp8._src.core.errors import RewriteError
 from jax_fp8.accuracy.choosing import Candidate
 from jax_fp8.accuracy.comparison import Comparison, compare
 from jax_fp8.accuracy.params import quantize_params
@@ -18,7 +19,6 @@ from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Recipe, Spec
 from jax_fp8.rewriter.api import autocast, explain, rewrite
 from jax_fp8.rewriter.report import Report
-from jax_fp8.rewriter.settings import RewriteError
 
 __version__ = _metadata.version("jax_fp8")
 

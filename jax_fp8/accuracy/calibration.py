@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fp8._src.ir.tracing import is_array
 from jax_fp8.accuracy.draft import Draft
 from jax_fp8.accuracy.observing import observed
 from jax_fp8.accuracy.progress import progress
@@ -16,7 +17,6 @@ from jax_fp8.accuracy.statistics import Matrix, Statistics
 from jax_fp8.accuracy.weights import Weight
 from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.blocks import permuted
-from jax_fp8.rewriter.tracing import is_array
 
 # One pass over the batches gathers this many bytes of statistics, or four of the largest matrix's.
 _STATISTICS_BYTES = 1 << 28

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fp8._src.ir.tracing import is_array
 from jax_fp8.accuracy import on_host
 from jax_fp8.accuracy.progress import progress
 from jax_fp8.accuracy.running import require_values, trace_to_repeat
@@ -17,7 +18,6 @@ from jax_fp8.accuracy.weights import named_leaves, placed_like
 from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.rewriter.api import run_traced
 from jax_fp8.rewriter.settings import Settings
-from jax_fp8.rewriter.tracing import is_array
 from jax_fp8.tables import Row, Table, as_html, as_text
 
 # Takes the wide model's outputs, and then the quantized one's.

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8 import compat, movement, moves
+from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8.accuracy.weights import Weight
 from jax_fp8.blocks import Blocks, Shape, inverse, other_axes, permuted
 from jax_fp8.formats import E4M3FN
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter.graph import Node, Var
 
 # The label of what is no part of the weight. A gather fills scales with it.
 _ELSEWHERE = 1

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8 import compat
+from jax_fp8._src.analysis.provenance import Provenance
+from jax_fp8._src.ir.graph import Body, Graph, Node, Var
+from jax_fp8._src.ir.tracing import Traced
 from jax_fp8.accuracy.labels import (
     Labels,
     Made,
@@ -24,9 +27,6 @@ from jax_fp8.accuracy.labels import (
 from jax_fp8.accuracy.weights import Weight
 from jax_fp8.formats import F32
 from jax_fp8.rewriter import control
-from jax_fp8.rewriter.graph import Body, Graph, Node, Var
-from jax_fp8.rewriter.provenance import Provenance
-from jax_fp8.rewriter.tracing import Traced
 from jax_fp8.rewriter.values import Step, Value
 from jax_fp8.rewriter.weight_uses import DotUse, Uses, only_moves
 from jax_fp8.rewriter.work import counted_steps

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jax_fp8 import recipes
+from jax_fp8._src.ir.tracing import trace
 from jax_fp8.accuracy.calibration import calibrated
 from jax_fp8.accuracy.choosing import Candidate, choose, warn_of_copied_tables
 from jax_fp8.accuracy.comparison import Metric, Trial
@@ -15,7 +16,6 @@ from jax_fp8.accuracy.running import require_values
 from jax_fp8.accuracy.weights import find_weights, named_leaves, rounded_to_nearest
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter import selection
-from jax_fp8.rewriter.tracing import trace
 
 
 def quantize_params(

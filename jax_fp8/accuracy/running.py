@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_fp8.rewriter.tracing import Traced, trace
+from jax_fp8._src.ir.tracing import Traced, trace
 
 
 def has_values(tree: Any) -> bool:

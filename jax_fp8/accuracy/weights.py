@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jax_fp8._src.ir.graph import Graph
+from jax_fp8._src.ir.tracing import Traced
 from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.blocks import Shape, other_axes
 from jax_fp8.formats import is_wide
@@ -14,8 +16,6 @@ from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Spec
 from jax_fp8.rewriter import selection
 from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.graph import Graph
-from jax_fp8.rewriter.tracing import Traced
 from jax_fp8.rewriter.weight_uses import Uses
 
 

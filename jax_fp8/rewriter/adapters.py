@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from jax_fp8._src.ir.graph import Node, Var
+from jax_fp8._src.ir.traits import PRODUCTS
 from jax_fp8.movement import MOVEMENTS
 from jax_fp8.primitives.contraction import LHS, RHS
 from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.equations import PRODUCTS
-from jax_fp8.rewriter.graph import Node, Var
 from jax_fp8.rewriter.weight_uses import DotUse, Factors, Uses
 
 # Moves, an adapter's scale, and dropout.

@@ -10,17 +10,17 @@ import jax
 from jax.extend import source_info_util
 
 from jax_fp8 import compat, recipes
+from jax_fp8._src.ir.equations import all_equations, touches_fp8
+from jax_fp8._src.ir.graph import Graph
+from jax_fp8._src.ir.tracing import trace
 from jax_fp8.array import is_fp8_array
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
-from jax_fp8.rewriter.equations import all_equations, touches_fp8
-from jax_fp8.rewriter.graph import Graph
 from jax_fp8.rewriter.interpreter import interpret_graph
 from jax_fp8.rewriter.inventory import Inventory
 from jax_fp8.rewriter.report import DotReport, Report, Widening
 from jax_fp8.rewriter.settings import DotInfo, Settings
-from jax_fp8.rewriter.tracing import trace
 from jax_fp8.rewriter.work import counted_steps, heavy_steps
 
 P = ParamSpec("P")

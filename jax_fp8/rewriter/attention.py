@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fp8 import compat, movement
+from jax_fp8._src.analysis.provenance import Provenances
+from jax_fp8._src.ir.graph import Graph, Node, Var
 from jax_fp8.formats import BF16, F32, is_fp8, is_wide
 from jax_fp8.moves import is_stack_entry
 from jax_fp8.operand import Operand
@@ -18,8 +20,6 @@ from jax_fp8.primitives.attention import Attention, AttentionArgs
 from jax_fp8.rewriter import casting, dots, reporting, sources
 from jax_fp8.rewriter.attention_pattern import Pattern, find_patterns
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, flattened, unsplit
-from jax_fp8.rewriter.graph import Graph, Node, Var
-from jax_fp8.rewriter.provenance import Provenances
 from jax_fp8.rewriter.score_sides import Condition, Positions, Term, key_of
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8.blocks import inserted, permuted
 from jax_fp8.formats import F16, FLOATS, is_one_of, is_wide
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, View, flattened, new_view, origin, unsplit
-from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.score_sides import Choice, SideReader, key_of
 
 _MAX_STEPS = 12
@@ -57,7 +57,7 @@ class Pattern:
 def find_patterns(graph: Graph) -> list[Pattern]:
     if not any(node.name == "exp" for node in graph.nodes):
         return []
-    makers = {var: node for node in graph.nodes for var in node.outputs}
+    makers = graph.makers()
     found = (
         _ending_in(graph, makers, node, LHS) or _ending_in(graph, makers, node, RHS)
         for node in graph.nodes

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Node, Var
+from jax_fp8._src.ir.traits import Trait, having
 from jax_fp8.blocks import Shape, inverse, permuted
 from jax_fp8.formats import FLOATS, is_one_of, is_wide
 from jax_fp8.movement import RESHAPES
-from jax_fp8.rewriter.graph import Node, Var
 
 Makers = Mapping[Var, Node]
-_IDLE = ("copy", "name", "stop_gradient", "pvary", "sharding_constraint")
+_IDLE = having(Trait.IDLE)
 
 
 @dataclass(eq=False)

@@ -5,19 +5,19 @@ import math
 from collections.abc import Sequence
 
 from jax_fp8 import compat
+from jax_fp8._src.analysis.provenance import Provenance, Provenances
+from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.ir.graph import Graph, Node
+from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.blocks import permuted
 from jax_fp8.precision import precision_name
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction
 from jax_fp8.primitives.dot import WIDE, Dot
 from jax_fp8.recipes import Recipe, Specs
-from jax_fp8.rewriter.equations import ALL_DOTS
-from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.origins import is_transposed
-from jax_fp8.rewriter.provenance import Provenance, Provenances
 from jax_fp8.rewriter.settings import (
     AUTOCAST_THRESHOLD,
     DotInfo,
-    RewriteError,
     Settings,
     ShapePair,
 )

@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.extend.core.primitives import dot_general_p
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Body, has_layouts
 from jax_fp8.blocks import Block, common_size
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.dot import Dot
-from jax_fp8.rewriter.graph import Body, has_layouts
 from jax_fp8.rewriter.sources import array_of, operand_or_array
 from jax_fp8.rewriter.values import Entry, Step
 from jax_fp8.rewriter.writes import held_as

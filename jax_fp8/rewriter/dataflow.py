@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.formats import is_floating
-from jax_fp8.rewriter.equations import ALL_DOTS
-from jax_fp8.rewriter.graph import Graph, Node, Var
 
 
 def floating(variables: Iterable[Var]) -> list[Var]:

@@ -6,12 +6,12 @@ Waiting keeps a step's inputs alive. Without `jit` that is real memory, so it is
 import math
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Var
+from jax_fp8._src.ir.traits import FOLDS
 from jax_fp8.formats import is_fp8
-from jax_fp8.rewriter.graph import Var
-from jax_fp8.rewriter.provenance import FOLDING_STEPS
 from jax_fp8.rewriter.values import Step, Value
 
-DEFERRED = (FOLDING_STEPS - {"split", "unstack"}) | {"abs", "min", "max", "clamp"}
+DEFERRED = (FOLDS - {"split", "unstack"}) | {"abs", "min", "max", "clamp"}
 # Looking back is recursive, so long chains are computed as they go.
 _MAX_DEPTH = 48
 _NEGLIGIBLE_BYTES = 1 << 16

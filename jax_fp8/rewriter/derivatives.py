@@ -15,16 +15,11 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.equations import all_equations, has_dots, inner_equations, uses_refs
+from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES
 from jax_fp8.primitives.pullback import Pullback, PullbackArgs
 from jax_fp8.replay import as_array
 from jax_fp8.rewriter import rules, sources
-from jax_fp8.rewriter.equations import (
-    CUSTOM_DERIVATIVES,
-    all_equations,
-    has_dots,
-    inner_equations,
-    uses_refs,
-)
 from jax_fp8.rewriter.interpreter import Rules, interpret, may_change
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.traits import SCALED_DOTS, WRITES
 from jax_fp8.blocks import Blocks, grid_shape, inverse, permuted
 from jax_fp8.formats import BF16, FLOATS, is_fp8, is_one_of
 from jax_fp8.operand import Operand
@@ -16,7 +17,6 @@ from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group
 from jax_fp8.primitives.dot import DEFERRED_SUMS, Dot, DotArgs
 from jax_fp8.primitives.straight_through import format_of
 from jax_fp8.rewriter import casting, gathers, reporting, sources
-from jax_fp8.rewriter.equations import SCALED_DOTS, WRITES
 from jax_fp8.rewriter.product import Product
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value

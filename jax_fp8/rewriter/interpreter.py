@@ -8,10 +8,14 @@ from typing import Any
 from jax import Array
 from jax.extend import source_info_util
 
+from jax_fp8._src.analysis import cache_flow
+from jax_fp8._src.analysis.provenance import Provenances, find_provenances
+from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
+from jax_fp8._src.ir.graph import Body, Graph, Var
+from jax_fp8._src.ir.traits import WRITES
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter import (
     attention,
-    cache_flow,
     casting,
     control,
     deferral,
@@ -20,10 +24,7 @@ from jax_fp8.rewriter import (
     sources,
     writes,
 )
-from jax_fp8.rewriter.equations import WRITES, has_dots, inner_equations, touches_fp8
-from jax_fp8.rewriter.graph import Body, Graph, Var
 from jax_fp8.rewriter.product import Product
-from jax_fp8.rewriter.provenance import Provenances, find_provenances
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Entry, Obstacle, Step, Value
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.tracing import Traced
+from jax_fp8._src.ir.traits import ALL_DOTS, CONVOLUTION, PRODUCTS, WRITES
 from jax_fp8.array import cache_form, is_fp8_array
 from jax_fp8.formats import is_floating, is_fp8, is_wide, short_name
 from jax_fp8.primitives.contraction import LHS, RHS
 from jax_fp8.rewriter import adapters, casting, selection
 from jax_fp8.rewriter.attention_pattern import find_patterns
 from jax_fp8.rewriter.dataflow import Dataflow, floating
-from jax_fp8.rewriter.equations import ALL_DOTS, CONVOLUTION, PRODUCTS, WRITES
-from jax_fp8.rewriter.graph import Graph, Node, Var
 from jax_fp8.rewriter.report import WeightReport
 from jax_fp8.rewriter.settings import Settings
-from jax_fp8.rewriter.tracing import Traced
 from jax_fp8.rewriter.weight_uses import Uses, factors_of, looks_up
 from jax_fp8.rewriter.work import size_of
 
@@ -101,7 +101,7 @@ class Inventory:
     def _read_step(self, node: Node) -> None:
         if node.name in WRITES:
             self._activations |= self._made_of(node.inputs[:1]) or set()
-        if node.name not in PRODUCTS:
+        if node.name not in PRODUCTS or node.name == "fp8_attention":
             return
         factors = factors_of(node)
         if node.name == "fp8_gemm":

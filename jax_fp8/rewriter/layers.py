@@ -15,10 +15,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.windows import index_inputs, is_write, update_position, window_shape
 from jax_fp8.formats import FLOATS, is_one_of
 from jax_fp8.rewriter.axes import Makers
-from jax_fp8.rewriter.graph import Graph, Node, Var
-from jax_fp8.rewriter.windows import index_inputs, is_write, update_position, window_shape
 
 
 class _Layer(NamedTuple):
@@ -36,7 +36,7 @@ def write_into_stacks(graph: Graph) -> None:
             write_into_stacks(body.graph)
     if not any(map(is_write, graph.nodes)):
         return
-    makers = {var: node for node in graph.nodes for var in node.outputs}
+    makers = graph.makers()
     # By the node that makes the stack whole again.
     found = {node: layers for node in graph.nodes if (layers := _returned(graph, makers, node))}
     places = {

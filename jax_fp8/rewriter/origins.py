@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_fp8._src.ir.equations import has_dots, inner_equations
+from jax_fp8._src.ir.graph import Body, Graph, Node, Var
+from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.formats import is_floating, is_wide
 from jax_fp8.movement import MOVEMENTS
-from jax_fp8.rewriter.equations import ALL_DOTS, has_dots, inner_equations
-from jax_fp8.rewriter.graph import Body, Graph, Node, Var
 
 
 class Origin(enum.Flag):

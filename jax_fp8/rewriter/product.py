@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8 import compat, ffi
+from jax_fp8._src.analysis.provenance import fits_an_epilogue
+from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8.blocks import Blocks, Shape, inverse, other_axes, permuted
 from jax_fp8.epilogue import PRODUCT, Result
 from jax_fp8.formats import F32, is_wide
@@ -16,8 +18,7 @@ from jax_fp8.movement import RESHAPES
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.rewriter import sources
-from jax_fp8.rewriter.graph import Node, Var
-from jax_fp8.rewriter.program import Program, can_translate, rounded, translate
+from jax_fp8.rewriter.program import Program, rounded, translate
 from jax_fp8.rewriter.reporting import Recorder
 from jax_fp8.rewriter.values import Step, Value
 
@@ -108,7 +109,7 @@ class Product:
         needed_later = [value for value in held if value.uses > step.inputs.count(value)]
         if len(needed_later) >= ffi.MAX_RESULTS:
             return False
-        if can_translate(step.node):
+        if fits_an_epilogue(step.node):
             return self._absorb_elementwise(step, output)
         if step.name == "reduce_max":
             return self._absorb_absmax(step, output)

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jax_fp8 import ffi
+from jax_fp8._src.ir.graph import Node
 from jax_fp8.epilogue import PRODUCT, Epilogue, Result, Step
-from jax_fp8.formats import BF16, BOOL, F16, F32, FLOATS, is_fp8, is_one_of, short_name
-from jax_fp8.rewriter.graph import Node
+from jax_fp8.formats import BF16, BOOL, F16, F32, is_fp8, short_name
 
 
 @dataclass
@@ -117,7 +117,7 @@ _SAME_NAME = (
     "exp expm1 log log1p tanh logistic erf erfc sqrt rsqrt"
 )
 
-# Booleans are 0 and 1.
+# A row for each primitive with the trait EPILOGUE. Booleans are 0 and 1.
 _TRANSLATIONS: dict[str, Callable[..., str]] = {
     **{op: functools.partial(_named, op) for op in _SAME_NAME.split()},
     "add_any": functools.partial(_named, "add"),
@@ -137,14 +137,6 @@ _TRANSLATIONS: dict[str, Callable[..., str]] = {
     "copy": lambda p, node, x: x,
     "stop_gradient": lambda p, node, x: x,
 }
-
-
-def can_translate(node: Node) -> bool:
-    if node.name not in _TRANSLATIONS or node.params.get("accuracy") is not None:
-        return False
-    if node.name == "select_n" and (len(node.inputs) != 3 or node.inputs[0].dtype != BOOL):
-        return False
-    return is_one_of(node.output.dtype, (*FLOATS, BOOL))
 
 
 def translate(program: Program, node: Node, inputs: Sequence[str]) -> str:

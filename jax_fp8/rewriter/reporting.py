@@ -7,6 +7,10 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
+from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
+from jax_fp8._src.ir.graph import Node
+from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.formats import F32, short_name
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.attention import Attention, AttentionArgs
@@ -15,10 +19,8 @@ from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.primitives.row_groups import GroupGemmArgs
 from jax_fp8.primitives.straight_through import format_of
 from jax_fp8.rewriter import work
-from jax_fp8.rewriter.equations import ALL_DOTS, has_dots, inner_equations, touches_fp8
-from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.report import DotReport, Widening
-from jax_fp8.rewriter.settings import RewriteError, Settings
+from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value
 from jax_fp8.tuning import advice
 

@@ -6,10 +6,11 @@ Both keep tokens apart. A scale that spans tokens would carry later ones into ea
 import functools
 from typing import NamedTuple
 
+from jax_fp8._src.ir.equations import inner_equations
+from jax_fp8._src.ir.graph import Graph, Node
+from jax_fp8._src.ir.traits import ALL_DOTS, CUSTOM_DERIVATIVES
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.equations import ALL_DOTS, CUSTOM_DERIVATIVES, inner_equations
-from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.origins import Origin, find_origins, size_of
 from jax_fp8.rewriter.weight_uses import factors_of
 

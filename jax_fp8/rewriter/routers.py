@@ -7,11 +7,11 @@ token, which is only returned or looked up in a table.
 import math
 from collections.abc import Sequence
 
+from jax_fp8._src.ir.graph import Node, Var
+from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.blocks import permuted
 from jax_fp8.formats import is_floating
 from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.equations import ALL_DOTS
-from jax_fp8.rewriter.graph import Node, Var
 from jax_fp8.rewriter.weight_uses import (
     DotUse,
     Uses,

@@ -6,10 +6,10 @@ from typing import Any
 
 from jax import Array, lax
 
+from jax_fp8._src.ir.traits import WRITES
 from jax_fp8.formats import is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.rewriter import attention, dots, experts, reductions, reporting, sources, writes
-from jax_fp8.rewriter.equations import WRITES
 from jax_fp8.rewriter.interpreter import Rule, Rules
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Obstacle, Step

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8.formats import BOOL, is_floating
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, flattened, origin, unsplit
-from jax_fp8.rewriter.graph import Graph, Node
 
 _MAX_DEPTH = 16
 

@@ -1,8 +1,8 @@
 """Which weights `quantize_params` leaves wide by default, and why."""
 
+from jax_fp8._src.ir.graph import Var
 from jax_fp8.rewriter.adapters import find_adapters
 from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.graph import Var
 from jax_fp8.rewriter.routers import find_routers
 from jax_fp8.rewriter.weight_uses import Uses
 

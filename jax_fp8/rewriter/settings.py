@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.report import DotReport, Widening
 from jax_fp8.rewriter.roles import Roles
 from jax_fp8.rewriter.work import times_run
@@ -15,10 +15,6 @@ from jax_fp8.rewriter.work import times_run
 AUTOCAST_THRESHOLD = 2**26
 
 ShapePair = tuple[tuple[int, ...], tuple[int, ...]]
-
-
-class RewriteError(Exception):
-    """`rewrite` cannot do what it was asked to."""
 
 
 @dataclass(frozen=True)

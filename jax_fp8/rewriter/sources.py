@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 
 from jax_fp8 import compat, movement
+from jax_fp8._src.ir.graph import Node
+from jax_fp8._src.ir.traits import Trait, having
 from jax_fp8.blocks import Blocks, Shape
 from jax_fp8.formats import BOOL, E8M0, F32, FLOATS, SCALES, is_fp8, is_one_of, is_wide
 from jax_fp8.moves import NeedsWidening
@@ -21,20 +23,10 @@ from jax_fp8.operand import Operand
 from jax_fp8.primitives.dot import DEFERRED_SUMS
 from jax_fp8.primitives.quantize import dequantize
 from jax_fp8.rewriter import collectives, deferral, masking
-from jax_fp8.rewriter.graph import Node
 from jax_fp8.rewriter.values import Obstacle, Step, Value
 
-_LOOKUPS = ("gather", "slice", "dynamic_slice")
-_KEEP_TABLES = ("convert_element_type", "transpose", "mul", "div", "copy", "stop_gradient", "name")
-_KEEP_CONSTANTS = (
-    "broadcast_in_dim",
-    "convert_element_type",
-    "pvary",
-    "neg",
-    "copy",
-    "stop_gradient",
-    "name",
-)
+_LOOKUPS, _KEEP_CONSTANTS = having(Trait.INDEXES), having(Trait.KEEPS_CONSTANT)
+_KEEP_TABLES = having(Trait.IDLE) | {"convert_element_type", "transpose", "mul", "div"}
 
 
 class _Blocked(Exception):
@@ -302,7 +294,7 @@ def _computing(fold: Callable[[Step], Operand]) -> Callable[[Step], list[Operand
     return lambda step: [fold(step).placed(compat.partitions(step.output.aval))]
 
 
-# A row for each of `provenance.FOLDING_STEPS`.
+# A row for each primitive with the trait FOLDS.
 FOLDS: dict[str, Callable[[Step], list[Operand]]] = {
     **dict.fromkeys(movement.MOVEMENTS, _move),
     "all_gather": lambda step: [collectives.all_gather(step.node.eqn, _folded(step.inputs[0]))],

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array, lax
 
+from jax_fp8._src.analysis.provenance import Provenance
+from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8.blocks import Shape
 from jax_fp8.cache_form import CacheForm
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter.graph import Node, Var
-from jax_fp8.rewriter.provenance import Provenance
 
 
 class Obstacle(NamedTuple):

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jax_fp8._src.ir.graph import Body, Graph, Node, Var
 from jax_fp8.blocks import permuted
 from jax_fp8.formats import is_wide
 from jax_fp8.movement import MOVEMENTS, move_lineage
 from jax_fp8.moves import Lineage
 from jax_fp8.primitives.contraction import DOTS, Contraction
-from jax_fp8.rewriter.graph import Body, Graph, Node, Var
 
 
 class Factors(NamedTuple):

@@ -8,10 +8,10 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Graph, Node
+from jax_fp8._src.ir.traits import CONVOLUTION
 from jax_fp8.blocks import other_axes, permuted
 from jax_fp8.primitives.contraction import RHS
-from jax_fp8.rewriter.equations import CONVOLUTION
-from jax_fp8.rewriter.graph import Graph, Node
 from jax_fp8.rewriter.report import HeavyStep
 
 # How much work these are depends on the library that runs them.

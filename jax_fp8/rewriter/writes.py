@@ -6,17 +6,17 @@ import jax
 from jax import Array, lax
 
 from jax_fp8 import compat, movement
+from jax_fp8._src.analysis.provenance import Provenances
+from jax_fp8._src.ir.graph import Node
+from jax_fp8._src.ir.traits import WRITES
+from jax_fp8._src.ir.windows import Windows, is_write, update_axes, update_position, windows_of
 from jax_fp8.cache_form import CacheForm
 from jax_fp8.formats import BF16, is_fp8, is_wide
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.write import Write, WriteArgs
 from jax_fp8.rewriter import reporting, sources
-from jax_fp8.rewriter.equations import WRITES
-from jax_fp8.rewriter.graph import Node
-from jax_fp8.rewriter.provenance import Provenances
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Entry, Obstacle, Step, Value
-from jax_fp8.rewriter.windows import Windows, is_write, update_axes, update_position, windows_of
 
 
 def as_cache(value: Value, form: CacheForm) -> Operand:

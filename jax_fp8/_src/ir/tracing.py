@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp8 import compat
+from jax_fp8._src.ir import state
+from jax_fp8._src.ir.graph import Graph, Var
+from jax_fp8._src.ir.state import Returned
 from jax_fp8.array import from_operand, is_fp8_array, stand_in
 from jax_fp8.operand import Operand
-from jax_fp8.rewriter import state
-from jax_fp8.rewriter.graph import Graph, Var
-from jax_fp8.rewriter.state import Returned
 from jax_fp8.stand_ins import standing_in
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)

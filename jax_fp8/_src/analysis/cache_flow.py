@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.graph import Node, Var
+from jax_fp8._src.ir.windows import is_write, window_shape
 from jax_fp8.blocks import removed
 from jax_fp8.cache_form import CacheForm
 from jax_fp8.formats import is_wide
 from jax_fp8.movement import MOVEMENTS, data_count, move_lineage
-from jax_fp8.rewriter.graph import Node, Var
-from jax_fp8.rewriter.windows import is_write, window_shape
 
 
 def form_after(

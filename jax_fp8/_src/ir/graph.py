@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.equations import inner_equations
+from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES, WRITES
 from jax_fp8.blocks import Shape
-from jax_fp8.rewriter.equations import CUSTOM_DERIVATIVES, WRITES, inner_equations
+from jax_fp8.formats import WIDE, is_one_of
 
+_NUMBERS = (*WIDE, *map(np.dtype, (np.int32, np.int64, np.float64)))
 _PLAIN_CALLS = ("closed_call", "eval_jaxpr")
 _CALLS = frozenset(
     (*_PLAIN_CALLS, *CUSTOM_DERIVATIVES, "jit", "scan", "while", "cond", "remat2", "shard_map")
@@ -56,6 +60,19 @@ class Node:
     bodies: Sequence[Body] = ()
     # The call that it was inlined from, and the one around that.
     callers: tuple[Any, ...] = ()
+    # For a call that is kept whole for its derivative rule: its function, once that is asked for.
+    definition: Sequence[Body] | None = None
+
+    def inner_bodies(self) -> Sequence[Body]:
+        """Its bodies, or else the function that it has a derivative rule for."""
+        if self.name not in CUSTOM_DERIVATIVES:
+            return self.bodies
+        if self.definition is None:
+            jaxpr, self.definition = _definition(self.eqn), ()
+            if jaxpr is not None:
+                graph = Graph(jaxpr, self.name_stack, keeps_derivatives=False)
+                self.definition = (Body(graph, range(len(self.inputs))),)
+        return self.definition
 
     @property
     def params(self) -> dict[str, Any]:
@@ -87,8 +104,18 @@ class Node:
             yield
 
 
+def is_zero_literal(var: Var, value: Any) -> bool:
+    """Whether a constant is a zero that is known while tracing."""
+    is_number = not var.shape and is_one_of(var.dtype, _NUMBERS)
+    return is_number and not isinstance(value, jax.Array) and bool(value == 0)
+
+
 def has_layouts(params: dict[str, Any]) -> bool:
     return any(each is not None for each in (*params["in_layouts"], *params["out_layouts"]))
+
+
+def _definition(call: Any) -> Any:
+    return call.params.get("call_jaxpr") or compat.expansion(call)
 
 
 def _is_plain_jit(params: dict[str, Any]) -> bool:
@@ -208,7 +235,7 @@ class Graph:
         if name in _PLAIN_CALLS:
             return eqn.params["call_jaxpr"]
         if name in CUSTOM_DERIVATIVES and not self._keeps_derivatives:
-            return eqn.params.get("call_jaxpr") or compat.expansion(eqn)
+            return _definition(eqn)
         return None
 
     def _shields_a_rule(self, eqn: Any, inputs: Sequence[Var]) -> bool:
@@ -271,6 +298,9 @@ class Graph:
         self.nodes = self.live_nodes(replacements)
         for var in self._reads():
             var.uses += 1
+
+    def makers(self) -> dict[Var, Node]:
+        return {var: node for node in self.nodes for var in node.outputs}
 
     def _reads(self) -> list[Var]:
         return [*self.outputs, *(var for node in self.nodes for var in node.inputs)]

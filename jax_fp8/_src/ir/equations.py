@@ -7,16 +7,8 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.formats import is_fp8
-from jax_fp8.primitives.contraction import DOTS
-
-SCALED_DOTS: tuple[str, ...] = ("scaled_dot", "scaled_matmul_wrapper")
-ALL_DOTS: tuple[str, ...] = (*DOTS, *SCALED_DOTS, "fp8_dot", "fp8_gemm")
-CONVOLUTION = "conv_general_dilated"
-PRODUCTS = (*ALL_DOTS, CONVOLUTION)
-WRITES = ("dynamic_update_slice", "scatter")
-# Calls that have derivative rules of their own.
-CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 
 
 def all_equations(jaxpr: Any) -> Iterator[Any]:
