@@ -1,4 +1,4 @@
-"""What rounding costs GPT-2 and SmolLM2, with and without calibration. It downloads both."""
+"""What rounding costs GPT-2, SmolLM2 and Pythia, with and without calibration."""
 
 import functools
 import resource
@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 
 import jax_fp8 as fp8
+from benchmarks import pythia
 from benchmarks.timing import interleaved, print_table
 from examples import gpt2, gpt2_model, llama_model
 from examples.model_files import load_config, load_tokenizer
 from examples.quantizing import calibration_batches
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
 # Neither is part of the text that calibrates.
 TEXTS = {"a story": gpt2.PAGE, "Python's manual": topics["execmodel"]}
 SCORED_TOKENS = 400
@@ -28,19 +30,22 @@ class Model:
     name: str
     forward: Callable[..., Any]
     params: Any
-    table: str
+    head: str
     encode: Callable[[str], Sequence[int]]
     # The arguments that follow the parameters, for some tokens and a cache of some length.
     inputs: Callable[[Sequence[int], int], tuple[Any, ...]]
 
+    def by_default(self) -> Any:
+        return fp8.quantize_params(self.forward, self.params, *self.inputs([0], 8))
+
     def quantized(self, calibrate: bool) -> Any:
-        """All of it, the tied table too."""
+        """All of it, the head too."""
         batches = (self.inputs(x, len(x)) for x in calibration_batches(self.encode))
         options: Any = {"where": lambda c: True, "calibration": batches if calibrate else None}
         return fp8.quantize_params(self.forward, self.params, *self.inputs([0], 8), **options)
 
-    def with_wide_table(self, params8: Any) -> Any:
-        return params8 | {self.table: self.params[self.table]}
+    def with_wide_head(self, params8: Any) -> Any:
+        return params8 | {self.head: self.params[self.head]}
 
     def kl(self, params8: Any, text: str) -> float:
         tokens = self.encode(" ".join(text.split()))[:SCORED_TOKENS]
@@ -93,15 +98,34 @@ def load_smollm() -> Model:
     )
 
 
+def load_pythia() -> Model:
+    config, tokenizer = load_config(PYTHIA), load_tokenizer(PYTHIA)
+
+    def inputs(tokens: Sequence[int], length: int) -> tuple[Any, ...]:
+        return jnp.array(tokens), pythia.empty_cache(config, length), jnp.int32(0)
+
+    return Model(
+        "Pythia-70m",
+        functools.partial(pythia.forward, config),
+        {name: x.astype(jnp.float32) for name, x in fp8.load(PYTHIA).items()},
+        "embed_out.weight",
+        lambda text: list(tokenizer.encode(text).ids),
+        inputs,
+    )
+
+
 def report_accuracy(model: Model) -> None:
     start = time.perf_counter()
     calibrated = model.quantized(calibrate=True)
     seconds = time.perf_counter() - start
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    rows = []
-    for rounding, whole in ("nearest", model.quantized(False)), ("calibrated", calibrated):
-        for part, params8 in ("layers", model.with_wide_table(whole)), ("all", whole):
-            rows.append([part, rounding, *(model.kl(params8, text) for text in TEXTS.values())])
+    cases = {
+        ("the default", "nearest"): model.by_default(),
+        ("the default", "calibrated"): model.with_wide_head(calibrated),
+        ("the head too", "nearest"): model.quantized(calibrate=False),
+        ("the head too", "calibrated"): calibrated,
+    }
+    rows = [[*case, *(model.kl(x, text) for text in TEXTS.values())] for case, x in cases.items()]
     cost = f"calibrated in {seconds:.0f} s, and this process has held {gigabytes:.1f} GB at most"
     print_table(f"{model.name}, KL from f32; {cost}", ["weights", "rounding", *TEXTS], rows)
 
@@ -112,7 +136,7 @@ def report_speed(models: dict[str, Model]) -> None:
     for layers, model in models.items():
         whole = model.quantized(calibrate=False)
         cases[layers, "stock f32"] = model.decoding(model.params, in_fp8=False)
-        cases[layers, "layers"] = model.decoding(model.with_wide_table(whole), in_fp8=True)
+        cases[layers, "layers"] = model.decoding(model.by_default(), in_fp8=True)
         cases[layers, "all"] = model.decoding(whole, in_fp8=True)
     seconds = interleaved(cases, rounds=25)
     stock = min(seconds[layers, "stock f32"] for layers in models)
@@ -121,8 +145,8 @@ def report_speed(models: dict[str, Model]) -> None:
 
 
 def main() -> None:
-    report_accuracy(load_gpt2())
-    report_accuracy(load_smollm())
+    for load in load_gpt2, load_smollm, load_pythia:
+        report_accuracy(load())
     report_speed({"in a Python loop": load_gpt2(), "under scan": load_gpt2(stacked=True)})
 
 

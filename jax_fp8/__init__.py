@@ -3,10 +3,11 @@
 from importlib import metadata as _metadata
 
 from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
+from jax_fp8._src.core import saved_codes as _saved_codes
 from jax_fp8._src.core.errors import RewriteError
-from jax_fp8.accuracy.choosing import Candidate
-from jax_fp8.accuracy.comparison import Comparison, compare
-from jax_fp8.accuracy.params import quantize_params
+from jax_fp8._src.quantizing.choosing import Candidate
+from jax_fp8._src.quantizing.comparison import Comparison, compare
+from jax_fp8._src.quantizing.params import quantize_params
 from jax_fp8.array import Fp8Array
 from jax_fp8.checkpoints import load, save
 from jax_fp8.ops.attention import dot_product_attention
@@ -62,3 +63,4 @@ __all__ = [
 ffi.register()
 serialization.register_for_export()
 flax_support.install()
+_saved_codes.install()

@@ -106,6 +106,14 @@ def with_constants_as_inputs(closed: Any) -> tuple[Any, Sequence[Any]]:
     return open_jaxpr(jax.make_jaxpr(call)(*avals))[0], consts
 
 
+def with_outputs(closed: Any, positions: Sequence[int]) -> Any:
+    """The same jaxpr with only these of its outputs. Nothing is traced again."""
+    jaxpr = open_jaxpr(closed)[0]
+    outvars = [jaxpr.outvars[position] for position in positions]
+    fewer = jaxpr.replace(outvars=outvars, debug_info=jaxpr.debug_info.with_unknown_names())
+    return fewer if jaxpr is closed else closed.replace(jaxpr=fewer)
+
+
 def array_result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
     """What makes an array of a program's result. Older releases must be told not to check it."""
     make: Any = xla_client.array_result_handler

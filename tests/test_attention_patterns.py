@@ -272,7 +272,7 @@ def test_wide_attention_is_fused_only_beside_fp8_dots():
 
 def test_autocast_keeps_the_dots_that_it_is_told_to_quantize():
     function, args = handwritten(WEIGHINGS["where"]), dequantized(operands())
-    report = fp8.explain(function, "rowwise", where=lambda dot: True)(*args)
+    report = fp8.explain(function, "rowwise", where=lambda dot: True, mix_tokens=True)(*args)
     assert [dot.formats for dot in report.dots] == [("e4m3fn", "e4m3fn")] * 2
 
 

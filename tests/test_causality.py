@@ -126,11 +126,48 @@ def test_what_does_leak():
     attention = functools.partial(layer, softmax_attention)
     for model in (
         fp8.autocast(lambda weights, x: x @ weights[0], "tensorwise"),
-        fp8.autocast(attention, "rowwise", where=lambda _: True),
+        fp8.autocast(attention, "rowwise", where=lambda _: True, mix_tokens=True),
+        fp8.autocast(attention, "rowwise", mix_tokens=True),
     ):
         assert np.not_equal(*earlier_outputs(model, False)).mean() > 0.5
-    model = fp8.autocast(attention, "rowwise", where=lambda dot: not dot.attention)
+    model = fp8.autocast(attention, "rowwise", where=lambda dot: not dot.attention, mix_tokens=True)
     assert_array_equal(*earlier_outputs(model, False))
+
+
+@pytest.mark.parametrize("recipe", KEEP_TOKENS_APART)
+def test_a_filter_on_shapes_cannot_leak(recipe):
+    def model(weights, x):
+        x = jnp.einsum("...k,k->...k", x, weights[0][0])
+        return layer(softmax_attention, weights, x)
+
+    options = {"where": lambda dot: dot.shapes[1][-1] != 50257}
+    assert_array_equal(*earlier_outputs(fp8.autocast(model, recipe, **options), False))
+    dots = fp8.explain(model, recipe, **options)(WEIGHTS, X).dots
+    assert "elementwise" in dots[0].reason
+    assert calls(fp8.autocast(model, recipe, **options), WEIGHTS, X) == 4
+
+
+POSITIONS = np.arange(SIZE)
+DISPATCH = np.float32(np.eye(SIZE).reshape(SIZE, 4, -1))
+MIXERS = {
+    "a difference of positions": lambda w, h: (
+        jnp.where(jnp.arange(SIZE)[:, None] - jnp.arange(SIZE) >= 0, w, 0) @ h
+    ),
+    "positions from outside": lambda w, h: jnp.where(POSITIONS[:, None] >= POSITIONS, w, 0) @ h,
+    "a dispatch": lambda w, h: jnp.einsum("tec,td->ecd", DISPATCH, h).reshape(h.shape),
+}
+
+
+@pytest.mark.parametrize("where", [None, lambda _: True], ids=["by default", "selected"])
+@pytest.mark.parametrize("first", [jnp.matmul, lambda x, w: x], ids=["after a layer", "first"])
+@pytest.mark.parametrize("spelling", MIXERS)
+def test_a_product_along_the_tokens_stays_wide(spelling, first, where):
+    def model(weights, x):
+        return MIXERS[spelling](weights[1], first(x, weights[0])) @ weights[2]
+
+    assert_array_equal(*earlier_outputs(fp8.autocast(model, where=where), False))
+    dot = fp8.explain(model, "rowwise", where=where)(WEIGHTS, X).dots[-2]
+    assert "tokens" in dot.reason and ("mix_tokens=True" in dot.reason) == bool(where)
 
 
 DENSE_LAYERS = {
@@ -156,7 +193,8 @@ DENSE_LAYERS = {
 
 @pytest.mark.parametrize("spelling", DENSE_LAYERS)
 def test_the_weights_blocks_never_go_to_the_activation(spelling):
-    assert_array_equal(*earlier_outputs(fp8.autocast(DENSE_LAYERS[spelling], "blockwise"), False))
+    model = fp8.autocast(DENSE_LAYERS[spelling], "blockwise", where=lambda _: True)
+    assert_array_equal(*earlier_outputs(model, False))
 
 
 def test_a_loss_and_a_gate_are_not_attention():
@@ -194,7 +232,8 @@ def after_causal_attention(weights, x):
     ],
 )
 def test_a_weight_that_is_known_gets_the_weights_blocks(layer):
-    dots = fp8.explain(after_a_dense_layer(layer), "blockwise")(WEIGHTS, X).dots
+    explain = fp8.explain(after_a_dense_layer(layer), "blockwise", where=lambda _: True)
+    dots = explain(WEIGHTS, X).dots
     for dot in dots[0], dots[-1]:
         assert sum("(128, 128)" in scale for scale in dot.scales) == 1
 

@@ -270,10 +270,9 @@ def square(size, dtype=BF16):
 
 def test_autocast_default_choice():
     assert calls(fp8.autocast(jnp.dot), square(512), square(512)) == 1
-    small, batched = square(64), jax.ShapeDtypeStruct((2, 512, 512), BF16)
-    for args, reason in ((small, small), "under 67,108,864"), ((batched, batched), "batch axes"):
-        assert calls(fp8.autocast(jnp.matmul), *args) == 0
-        assert reason in fp8.explain(jnp.matmul, "rowwise")(*args).dots[0].reason
+    small = square(64), square(64)
+    assert calls(fp8.autocast(jnp.matmul), *small) == 0
+    assert "under 67,108,864" in fp8.explain(jnp.matmul, "rowwise")(*small).dots[0].reason
 
 
 def test_autocast_where():

@@ -10,7 +10,8 @@ import jax_fp8
 
 ROOT = Path(jax_fp8.__file__).parent
 # From the bottom up. The modules beside `__init__.py` lie between and below these.
-PACKAGES = ["primitives", "ops", "tuning", "checkpoints", "rewriter", "accuracy"]
+PACKAGES = ["core", "primitives", "ops", "tuning", "checkpoints"]
+PACKAGES += ["ir", "analysis", "rewriter", "quantizing"]
 
 
 def module_name(path):
@@ -56,7 +57,7 @@ def test_a_hidden_circle_is_found(source):
 
 def test_no_package_imports_a_higher_one():
     def height(module):
-        package = module.removeprefix("jax_fp8.").split(".")[0]
+        package = module.removeprefix("jax_fp8.").removeprefix("_src.").split(".")[0]
         return PACKAGES.index(package) if package in PACKAGES else None
 
     for name, imported in graph_of(MODULES).items():

@@ -265,7 +265,7 @@ def test_report_entries():
     assert first.kernel.endswith("stream_kn")
     assert f"test_rewrite.py:{layer.__code__.co_firstlineno + 1}" in first.source
     assert not lost.fused and "apply it before quantizing" in lost.reason
-    assert not wide.fused and "quantize_params" in wide.reason
+    assert not wide.fused and "no weight" in wide.reason
 
 
 def test_report_prints_within_the_terminal(monkeypatch):

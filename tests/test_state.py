@@ -1,5 +1,7 @@
 """A rewritten function's changes to its arguments are kept, or it says that they cannot be."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,13 +95,36 @@ def test_state_in_a_scalar(zero):
     assert variable.get_value() == 3
 
 
-def test_under_plain_jit_an_update_is_never_lost_in_silence():
+NNX_JITS = {
+    "graph=False": lambda f, model: functools.partial(nnx.jit(f, graph=False), model),
+    "graph_updates=False": lambda f, model: functools.partial(
+        nnx.jit(f, graph_updates=False), model
+    ),
+    "jit_partial": lambda f, model: nnx.jit_partial(f, model, graph=False),
+}
+
+
+@pytest.mark.parametrize("kind", NNX_JITS)
+def test_each_kind_of_nnx_jit(kind):
+    model = Accumulator()
+    function = NNX_JITS[kind](fp8.rewrite(lambda model, x: model(x) + 0), model)
+    assert [run_on_kernels(function, X).item() for _ in range(3)] == [1, 2, 3]
+    assert model.h[...] == 3 and isinstance(model.w.get_value(), fp8.Fp8Array)
+
+
+def test_plain_jit_drops_an_update_as_it_does_with_no_rewriting():
+    for function in call, fp8.rewrite(call):
+        model = Accumulator()
+        assert jax.jit(function)(model, X) == 1 and model.h[...] == 0
+
+
+def test_a_module_from_outside_a_transformation_is_given_no_tracer():
+    model = Accumulator()
     with pytest.raises(fp8.RewriteError, match=r"changes Accumulator.*h.*nnx\.jit"):
-        jax.jit(fp8.rewrite(lambda model, x: model(x) + 0))(Accumulator(), X)
+        jax.jit(lambda x: fp8.rewrite(lambda model, x: model(x) + 0)(model, x))(X)
     with pytest.warns(UserWarning, match="caller's argument does not see"):
-        jax.jit(fp8.rewrite(call))(Accumulator(), X)
-    with pytest.warns(UserWarning, match="caller's argument does not see"):
-        jax.jit(fp8.rewrite(lambda model, x: Counter(model(x))))(Accumulator(), X)
+        jax.jit(lambda x: fp8.rewrite(call)(model, x))(X)
+    assert model.h[...] == 0
 
 
 def test_an_fp8_weight_is_not_overwritten():

@@ -72,8 +72,13 @@ def _result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
     )
 
 
-# JAX leaves these out. `jit` needs them to close over an eager `jax.vjp`'s residuals, and to look
-# for NaN in its results.
+def _index(array: Any, index: Any) -> Array:
+    return _from_bytes(_to_bytes(array)[index], array.dtype)
+
+
+# JAX leaves these out. `jit` needs them to close over an eager `jax.vjp`'s residuals and to look
+# for NaN in its results, and users to take one example's residuals from a `vmap` of it.
+EArray.__getitem__ = _index  # type: ignore[method-assign]
 for _name in "nbytes", "addressable_shards":
     setattr(EArray, _name, property(operator.attrgetter(f"_data.{_name}")))
 mlir.register_constant_handler(EArray, lambda array, aval: mlir.ir_constant(array._data))

@@ -1,5 +1,6 @@
 """`rewrite`, `autocast` and `explain`."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -10,17 +11,19 @@ import jax
 from jax.extend import source_info_util
 
 from jax_fp8 import compat, recipes
+from jax_fp8._src.analysis.roles import Roles
+from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.equations import all_equations, touches_fp8
-from jax_fp8._src.ir.graph import Graph
+from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.tracing import trace
 from jax_fp8.array import is_fp8_array
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
+from jax_fp8.rewriter import inventory
 from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
-from jax_fp8.rewriter.interpreter import interpret_graph
-from jax_fp8.rewriter.inventory import Inventory
+from jax_fp8.rewriter.interpreter import graph_for, interpret_graph
 from jax_fp8.rewriter.report import DotReport, Report, Widening
-from jax_fp8.rewriter.settings import DotInfo, Settings
+from jax_fp8.rewriter.settings import Casting, DotInfo, Settings
 from jax_fp8.rewriter.work import counted_steps, heavy_steps
 
 P = ParamSpec("P")
@@ -52,9 +55,19 @@ def _transformed(fn: Callable[P, R], settings: Settings) -> Callable[P, R]:
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> R:
         freeze(list(filter(is_fp8_array, jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array))))
         traced = trace(fn, args, kwargs)
-        return traced.finish(run_traced(settings, traced.jaxpr, traced.args))
+        asked = settings
+        if settings.casting is not None:
+            arguments = arguments_of(traced, args, kwargs)
+            asked = Settings(casting=dataclasses.replace(settings.casting, arguments=arguments))
+        return traced.finish(run_traced(asked, traced.jaxpr, traced.args))
 
     return rewritten
+
+
+def _casting(recipe: Recipe | str, where: Any, mix_tokens: bool) -> Casting:
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be a function of a dot's description; got {where!r}")
+    return Casting(recipes.resolve(recipe), where, mix_tokens)
 
 
 def rewrite(fn: Callable[P, R], *, strict: bool = False) -> Callable[P, R]:
@@ -73,14 +86,16 @@ def autocast(
     recipe: Recipe | str = "rowwise",
     *,
     where: Callable[[DotInfo], bool] | None = None,
+    mix_tokens: bool = False,
 ) -> Callable[P, R]:
     """`rewrite`, and wide operands are quantized by `recipe` too. Put it inside `jax.grad`.
 
-    By default it skips attention's own dots, dots with batch axes, and dots with M * N * K under
-    2**26. `where` gets each dot's `.shapes`, `.name`, `.source` and `.attention`, and decides
-    instead.
+    By default it takes the dense and expert layers that `quantize_params` would, if M * N * K is at
+    least 2**26. `where` gets each dot's `DotInfo`, and decides instead. A product that mixes
+    tokens, as attention does, is taken only with `mix_tokens`: its scales let later tokens change
+    earlier outputs.
     """
-    return _transformed(fn, Settings(recipe=recipes.resolve(recipe), where=where))
+    return _transformed(fn, Settings(casting=_casting(recipe, where, mix_tokens)))
 
 
 def explain(
@@ -88,26 +103,26 @@ def explain(
     recipe: Recipe | str | None = None,
     *,
     where: Callable[[DotInfo], bool] | None = None,
+    mix_tokens: bool = False,
 ) -> Callable[..., Report]:
     """Reports what `rewrite`, or `autocast` with `recipe`, does to each dot and each weight.
 
     Nothing runs.
     """
-    chosen = None if recipe is None else recipes.resolve(recipe)
+    casting = None if recipe is None else _casting(recipe, where, mix_tokens)
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         dots: list[DotReport] = []
         widenings: list[Widening] = []
         traced = trace(fn, args, kwargs)
-        settings = Settings(recipe=chosen, where=where, report=dots, widenings=widenings)
-        rules, names = rules_for(traced.jaxpr), source_info_util.current_name_stack()
-        graph = Graph(traced.jaxpr, names, keeps_derivatives=rules.keep_derivatives)
+        rules = rules_for(traced.jaxpr)
+        graph = graph_for(rules, traced.jaxpr)
         # These read the graph as it was written, before the walk changes it.
-        inventory, heavy = Inventory(settings, graph, traced, (args, kwargs)), heavy_steps(graph)
+        roles = Roles(Program(graph, arguments_of(traced, args, kwargs)))
+        settings = Settings(casting=casting, report=dots, widenings=widenings, roles=roles.dots)
+        weights, heavy = tuple(inventory.weights(settings, roles)), heavy_steps(graph)
         has_while = any(node.name == "while" for node, _ in counted_steps(graph))
-        settings = settings.replace(advice=inventory.advice())
         jax.eval_shape(functools.partial(interpret_graph, rules, settings, graph), traced.args)
-        weights = tuple(inventory.weights())
         return Report(tuple(dots), tuple(widenings), weights, tuple(heavy), has_while)
 
     return explained

@@ -1,5 +1,6 @@
 """Puts one node in place of each attention that should be fused, and binds it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -120,16 +121,16 @@ def _plan(pattern: Pattern) -> _Plan | None:
 
 def _lookup(makers: Makers, var: Var) -> list[Node]:
     """The slices of whole entries that end in `var`, with the squeezes between them."""
-    node = makers.get(var)
-    if node is None or node.name not in ("slice", "dynamic_slice", "squeeze"):
-        return []
-    earlier = _lookup(makers, node.inputs[0])
-    if node.name == "squeeze":
-        return [*earlier, node] if earlier else []
-    is_entry = node.params.get("strides") is None and is_stack_entry(
-        node.inputs[0].shape, var.shape
-    )
-    return [*earlier, node] if is_entry else []
+    steps: list[Node] = []
+    while (node := makers.get(var)) and (node.name == "squeeze" or _takes_entry(node)):
+        steps.append(node)
+        var = node.inputs[0]
+    return list(itertools.dropwhile(lambda node: node.name == "squeeze", reversed(steps)))
+
+
+def _takes_entry(node: Node) -> bool:
+    is_slice = node.name in ("slice", "dynamic_slice") and node.params.get("strides") is None
+    return is_slice and is_stack_entry(node.inputs[0].shape, node.output.shape)
 
 
 def _node_for(plan: _Plan) -> Node:

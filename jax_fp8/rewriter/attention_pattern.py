@@ -13,9 +13,10 @@ from jax_fp8.blocks import inserted, permuted
 from jax_fp8.formats import F16, FLOATS, is_one_of, is_wide
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, View, flattened, new_view, origin, unsplit
-from jax_fp8.rewriter.score_sides import Choice, SideReader, key_of
+from jax_fp8.rewriter.score_sides import Allowance, Choice, SideReader, key_of
 
-_MAX_STEPS = 12
+# How many steps a search may visit: of the scores, of their shifts, and of a sum that is added.
+_MAX_STEPS, _MAX_SHIFTS, _MAX_SUMS = 48, 3, 8
 
 
 class Edit(NamedTuple):
@@ -161,16 +162,18 @@ class _Reader:
         masks = [(Edit("where", mask, -math.inf),) for mask in (final_mask, sum_mask or final_mask)]
         return (scores if all(key_of(each) == last for each in masks) else None), True
 
-    def _shifted(self, seen: Seen) -> Scores | None:
+    def _shifted(self, seen: Seen, shifts: int = _MAX_SHIFTS) -> Scores | None:
         """The x of x - max(x). Some code subtracts that before a softmax that does so again."""
         difference, shifted = self._made_by(seen, "sub")
-        if difference is None:
+        if difference is None or not shifts:
             return None
         greatest = self._reduced(self._floored(shifted.input(difference, 1)), "reduce_max")
         if greatest is None:
             return None
         inputs = shifted.input(difference, 0), greatest
-        scores, same = (self._shifted(each) or self._scores(each) for each in inputs)
+        scores, same = (
+            self._shifted(x, shifts - 1) or self._scores(x, Allowance(_MAX_STEPS)) for x in inputs
+        )
         return scores if scores and same and scores.key() == same.key() else None
 
     def _unmasked(self, seen: Seen) -> tuple[Seen, Any]:
@@ -204,11 +207,11 @@ class _Reader:
         is_constant = isinstance(side, Choice) and side.is_constant()
         return float(side.if_true) if isinstance(side, Choice) and is_constant else None
 
-    def _scores(self, given: Seen, depth: int = 0) -> Scores | None:
+    def _scores(self, given: Seen, steps: Allowance) -> Scores | None:
         node, seen = self._made_by(
             given, "dot_general", "mul", "div", "tanh", "add", "sub", "select_n"
         )
-        if node is None or depth > _MAX_STEPS or not is_wide(seen.var.dtype):
+        if node is None or not is_wide(seen.var.dtype) or not steps.take():
             return None
         if self.sides.position not in flattened(seen.view):
             return None
@@ -216,17 +219,17 @@ class _Reader:
             return Scores(node, seen.view)
         if node.name == "select_n":
             for kept, edit in self._selections(node, seen):
-                if scores := self._scores(kept, depth + 1):
+                if scores := self._scores(kept, steps):
                     return scores.then(edit)
             return None
         for i in (0, 1) if node.name in ("mul", "add") else (0,):
-            if scores := self._scores(seen.input(node, i), depth + 1):
+            if scores := self._scores(seen.input(node, i), steps):
                 if node.name == "tanh":
                     return scores.then(Edit("tanh"))
                 side = seen.input(node, 1 - i)
                 if node.name in ("mul", "div"):
                     return self._scaled(scores, side, divides=node.name == "div")
-                added = self._added(side, subtracts=node.name == "sub")
+                added = self._added(side, node.name == "sub", Allowance(_MAX_SUMS))
                 # In f16 an added mask swallows the scores, which decides a row that sees no key.
                 return scores.then(*added, *[Edit("round_f16")] * (seen.var.dtype == F16))
         return None
@@ -257,7 +260,7 @@ class _Reader:
             return None
         return scores.then(Edit("unscale" if divides else "scale", side))
 
-    def _added(self, given: Seen, subtracts: bool) -> list[Edit]:
+    def _added(self, given: Seen, subtracts: bool, sums: Allowance) -> list[Edit]:
         side = self.sides.read(given)
         if isinstance(side, Choice) and not side.is_constant():
             for kept_if in True, False:
@@ -267,7 +270,8 @@ class _Reader:
                     return [Edit("penalty", side.chooses(kept_if), penalty)]
         node, seen = self._made_by(given, "add")
         # Two masks that were added to each other are each smaller than their sum.
-        terms = [self._added(seen.input(node, i), subtracts) for i in (0, 1)] if node else []
+        parts = [seen.input(node, i) for i in (0, 1)] if node and sums.take() else []
+        terms = [self._added(part, subtracts, sums) for part in parts]
         if any(edit.op == "penalty" for term in terms for edit in term):
             return [*terms[0], *terms[1]]
         return [Edit("subtract" if subtracts else "add", seen)]

@@ -5,82 +5,92 @@ import math
 from collections.abc import Sequence
 
 from jax_fp8 import compat
+from jax_fp8._src.analysis import policy
 from jax_fp8._src.analysis.provenance import Provenance, Provenances
+from jax_fp8._src.analysis.roles import Role
 from jax_fp8._src.core.errors import RewriteError
 from jax_fp8._src.ir.graph import Graph, Node
+from jax_fp8._src.ir.program import is_transposed
 from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.blocks import permuted
-from jax_fp8.precision import precision_name
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction
 from jax_fp8.primitives.dot import WIDE, Dot
 from jax_fp8.recipes import Recipe, Specs
-from jax_fp8.rewriter.origins import is_transposed
-from jax_fp8.rewriter.settings import (
-    AUTOCAST_THRESHOLD,
-    DotInfo,
-    Settings,
-    ShapePair,
-)
+from jax_fp8.rewriter.settings import DotInfo, Settings, ShapePair
 
-_TOO_SMALL = f"autocast skips dots with M*N*K under {AUTOCAST_THRESHOLD:,}; select it with where="
-_ATTENTION = (
-    "autocast leaves attention's own dots wide, as it does any under a causal mask, since a "
-    "scale there would span tokens; select it with where="
-)
+# M * N * K. Below this, quantizing costs more than an FP8 product can save.
+_LEAST_SIZE = 2**26
+
+_TOO_SMALL = f"autocast skips dots with M*N*K under {_LEAST_SIZE:,}; select it with where="
+_SYMBOLIC = "autocast picks dots by size, but this one has a symbolic shape; pass where="
+_ELEMENTWISE = "it sums over no axis, and so is an elementwise product"
+_MAY_LEAK = "a scale could carry later tokens into earlier outputs, so it needs mix_tokens=True"
 WIDE_BY_RECIPE = "the recipe keeps this product wide"
 
 
 def is_backward(settings: Settings, node: Node) -> bool:
-    return is_transposed(settings.full_name(node))
-
-
-def _is_attention(settings: Settings, node: Node) -> bool:
-    assert settings.roles is not None
-    # A weight's gradient is a product of two activations too.
-    has_no_weight = not is_backward(settings, node) and settings.roles.has_no_weight(node)
-    return has_no_weight or settings.roles.is_causal(node) or node in settings.roles.around_softmax
+    role = settings.roles.get(node)
+    return is_transposed(settings.full_name(node)) if role is None else bool(role.gradients)
 
 
 def why_skipped(
     settings: Settings, node: Node, contraction: Contraction, shapes: ShapePair
 ) -> str | None:
     """None if the recipe applies to the dot."""
-    if precision_name(contraction.precision) != "DEFAULT":
-        return f"autocast leaves dots at precision {contraction.precision}; use the default"
-    if settings.where is not None:
-        info = DotInfo(shapes, settings.full_name(node), node.source, _is_attention(settings, node))
-        return None if settings.where(info) else "autocast's `where` returned False for it"
-    if contraction.batch[LHS]:
-        return "autocast skips dots with batch axes; select it with where="
-    if _is_attention(settings, node):
-        return _ATTENTION
+    casting, role = settings.casting, settings.roles[node]
+    assert casting is not None
+    if precise := policy.why_precise(contraction.precision):
+        return f"autocast leaves it wide: {precise}"
+    if not contraction.contracting[LHS]:
+        return _ELEMENTWISE
+    by_size = _why_too_small(contraction, shapes)
+    if casting.where is not None:
+        name, reason = settings.full_name(node), role.reason or by_size
+        if not casting.where(
+            DotInfo(shapes, name, node.source, role.mixes_tokens, reason, role.path)
+        ):
+            return "autocast's `where` returned False for it"
+        may_leak = role.mixes_tokens and not casting.mix_tokens
+        return f"{role.reason}; {_MAY_LEAK}" if may_leak else None
+    if role.reason and not (casting.mix_tokens and role.reason in policy.FOR_MIXING):
+        return f"autocast leaves it wide: {role.reason}"
+    if by_size == _SYMBOLIC:
+        raise RewriteError(f"the dot at {node.source}: {_SYMBOLIC}")
+    return by_size or None
+
+
+def _why_too_small(contraction: Contraction, shapes: ShapePair) -> str:
     if compat.is_symbolic(*shapes):
-        raise RewriteError(
-            f"autocast picks dots by size, but the one at {node.source} has a symbolic shape; "
-            "pass where="
-        )
+        return _SYMBOLIC
     columns = permuted(shapes[RHS], contraction.free(RHS, len(shapes[RHS])))
-    return _TOO_SMALL if math.prod((*shapes[LHS], *columns)) < AUTOCAST_THRESHOLD else None
+    return _TOO_SMALL if math.prod((*shapes[LHS], *columns)) < _LEAST_SIZE else ""
 
 
 def under_recipe(settings: Settings, node: Node, op: Dot, operands: Sequence[Provenance]) -> Dot:
-    recipe, roles = settings.recipe, settings.roles
-    assert recipe is not None and roles is not None
-    weight = roles.weight(node, op.contraction)
-    if not weight.is_certain:
-        recipe = _with_tokens_apart(recipe)
-    op = op.under(recipe, weight.side)
-    if is_backward(settings, node):
+    recipe, role = settings.recipe, settings.roles[node]
+    assert recipe is not None
+    op = op.under(recipe if role.is_certain else _with_tokens_apart(recipe), role.side)
+    # Each expert has scales of its own, as each example does under vmap.
+    op = op.replace(mapped=op.contraction.batch)
+    if role.gradients:
         specs = backward_specs(recipe)
-        op = op.replace(specs=specs, backward=(specs, specs), is_derivative=True)
+        op = op.replace(specs=_by_side(recipe, role), backward=(specs, specs), is_derivative=True)
     for side, operand in enumerate(operands):
         if operand.is_tangent:
             op = op.linear_in(side)
     return op
 
 
+def _by_side(recipe: Recipe, role: Role) -> Specs:
+    """An operand that is known to be no gradient keeps the format of the forward pass."""
+    if backward_specs(recipe) == WIDE:
+        return WIDE
+    lhs, rhs = (recipe.gradient if x in role.gradients else recipe.activation for x in (LHS, RHS))
+    return lhs, rhs
+
+
 def backward_specs(recipe: Recipe) -> Specs:
-    """In a finished gradient neither the operands nor the two products can be told apart."""
+    """For a backward product that is already written out, and so may be either of the two."""
     is_wide = not {"input_gradient", "weight_gradient"}.isdisjoint(recipe.wide)
     return WIDE if is_wide else (recipe.gradient, recipe.gradient)
 

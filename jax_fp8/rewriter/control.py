@@ -22,6 +22,8 @@ from jax_fp8.rewriter.writes import held_as
 # Rewrites a body, given an array, an Operand or an Entry for each of its inputs. A result that is a
 # cache is an Operand.
 Enter = Callable[[Body, Sequence[Any]], list[Any]]
+# Gives the outputs of a step that runs bodies, or None to bind it again as it is.
+BodyRule = Callable[[Enter, Step], list[Any] | None]
 
 
 def _as_function(enter: Enter, body: Body) -> Callable[..., list[Any]]:
@@ -34,6 +36,15 @@ def _traced(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     return jaxpr, jax.tree.structure(shapes)
 
 
+def _without_tracers(closed: Any) -> tuple[Any, Sequence[Any]]:
+    """If a rule has closed over a tracer, the constants become the first inputs."""
+    if not any(isinstance(x, jax.core.Tracer) for x in compat.open_jaxpr(closed)[1]):
+        return closed, ()
+    jaxpr, consts = compat.with_constants_as_inputs(closed)
+    inputs = [compat.struct_of(var.aval) for var in jaxpr.invars]
+    return jax.make_jaxpr(lambda *args: jax.core.eval_jaxpr(jaxpr, (), *args))(*inputs), consts
+
+
 def _initial_carry(step: Step, body: Body) -> list[Array | Operand]:
     values = (step.inputs[body.args[i]] for i in body.carried)
     return [held_as(value, form) for value, form in zip(values, step.caches, strict=False)]
@@ -43,8 +54,16 @@ def _as_bytes(x: Array | Operand) -> Array | Operand:
     return x.with_codes_as(jnp.uint8) if isinstance(x, Operand) else x
 
 
-def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType({})) -> list[Any]:
-    """The results in `written` are those inputs after writes, and are carried to be so in place."""
+def scan(
+    enter: Enter,
+    step: Step,
+    written: Mapping[int, int] = MappingProxyType({}),
+    enter_at: Callable[[Array], Enter] | None = None,
+) -> list[Any]:
+    """The results in `written` are those inputs after writes, and are carried to be so in place.
+
+    `enter_at` gives what takes the place of `enter`, from the index of the step.
+    """
     (body,), length = step.node.bodies, step.params["length"]
     fixed = [operand_or_array(value) for value in step.inputs[: body.carried.start]]
     scanned = {
@@ -62,7 +81,8 @@ def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType
         (carry, changing), (index, slices) = carries, sliced
         slices |= {i: Entry(stack, index).operand() for i, stack in stacks.items()}
         slices |= {written[i]: Entry(stack, index) for i, stack in changing.items()}
-        outputs = dict(enumerate(enter(body, [*fixed, *carry, *(slices[i] for i in body.sliced)])))
+        args = [*fixed, *carry, *(slices[i] for i in body.sliced)]
+        outputs = dict(enumerate((enter_at(index) if enter_at else enter)(body, args)))
         carry = [outputs.pop(i) for i in range(len(carry))]
         changing = {i: outputs.pop(i).stack for i in changing}
         # On each step XLA's CPU backend widens a whole stack of FP8 results, but not of bytes.
@@ -72,7 +92,7 @@ def scan(enter: Enter, step: Step, written: Mapping[int, int] = MappingProxyType
         held = held_as(step.inputs[written[result]], step.caches[result])
         return held if isinstance(held, Operand) else Operand.of(jnp.asarray(held))
 
-    indices = jnp.arange(length, dtype=jnp.int32) if stacks or written else None
+    indices = jnp.arange(length, dtype=jnp.int32) if stacks or written or enter_at else None
     (carry, changed), stacked = lax.scan(
         one_step,
         (_initial_carry(step, body), {i: whole_stack(i) for i in written}),
@@ -99,9 +119,10 @@ def while_loop(enter: Enter, step: Step) -> list[Any]:
             x if isinstance(x, Operand) else compat.struct_of(body.graph.inputs[i].aval)
             for i, x in zip(body.carried, initial, strict=True)
         ]
-        params[f"{part}_jaxpr"] = jax.make_jaxpr(_as_function(enter, body))(*fixed, *carry)
-        params[f"{part}_nconsts"] = len(jax.tree.leaves(fixed))
-        constants += jax.tree.leaves(fixed)
+        traced = jax.make_jaxpr(_as_function(enter, body))(*fixed, *carry)
+        params[f"{part}_jaxpr"], captured = _without_tracers(traced)
+        params[f"{part}_nconsts"] = len(captured) + len(jax.tree.leaves(fixed))
+        constants += [*captured, *jax.tree.leaves(fixed)]
     leaves, tree = jax.tree.flatten(initial)
     return jax.tree.unflatten(tree, step.node.eqn.primitive.bind(*constants, *leaves, **params))
 
@@ -227,7 +248,7 @@ def shard_map(enter: Enter, step: Step) -> list[Any]:
 
 
 # A row for each kind of node that `Graph` gives bodies.
-RULES: dict[str, Callable[[Enter, Step], list[Any] | None]] = {
+RULES: dict[str, BodyRule] = {
     "scan": scan,
     "while": while_loop,
     "cond": cond,

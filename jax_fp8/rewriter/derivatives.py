@@ -52,6 +52,7 @@ def _custom_derivative(settings: Settings, step: Step) -> list[Array] | None:
 
     args = [sources.operand_or_array(value) for value in step.inputs]
     closed, leaves = jax.make_jaxpr(call)(*args), jax.tree.leaves(args)
+    settings = settings.for_rule_of(step.node)
     return _fuse(settings, closed, leaves, before=Settings(), after=settings.only_casting())
 
 
@@ -164,8 +165,11 @@ class _Derivative:
                 results = jax.tree.unflatten(tree, residuals)(*tangents)
                 return {i: results[i] for i in used}
 
-            closed = jax.make_jaxpr(lambda: jax.linear_transpose(to_used_outputs, *inputs)(used))()
-            return run_rewritten(self.settings, closed, [])
+            closed = jax.make_jaxpr(
+                lambda cts: jax.linear_transpose(to_used_outputs, *inputs)(cts)
+            )(used)
+            given = jax.tree.leaves(used)
+            return run_rewritten(self.settings.for_backward_rule(len(given)), closed, given)
 
         op = Pullback(backward, [avals[i] for i in floats])
         found = dict(zip(floats, op.bind(PullbackArgs(residuals, list(tangents))), strict=True))

@@ -1,15 +1,16 @@
 """Walks a graph, and tries each step against a table of rules. The rest is bound again."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax import Array
 from jax.extend import source_info_util
 
 from jax_fp8._src.analysis import cache_flow
-from jax_fp8._src.analysis.provenance import Provenances, find_provenances
+from jax_fp8._src.analysis.provenance import Provenance, Provenances, find_provenances
 from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8._src.ir.graph import Body, Graph, Var
 from jax_fp8._src.ir.traits import WRITES
@@ -37,6 +38,9 @@ class Rules:
     by_primitive: Mapping[str, Rule]
     # Whether what they emit can be differentiated. If not, custom derivative rules are dropped.
     keep_derivatives: bool
+    # For the steps that run a body, and whether to go into one.
+    by_body: Mapping[str, control.BodyRule] = field(default_factory=lambda: control.RULES)
+    enters: Callable[[Settings, Step], bool] = lambda settings, step: may_change(settings, step)
 
 
 def interpret(
@@ -46,23 +50,34 @@ def interpret(
 
     Each result is an array, or an Operand if it is a cache.
     """
+    graph = graph_for(rules, jaxpr)
+    return interpret_graph(rules, settings.for_graph(graph), graph, args, tangents)
+
+
+def graph_for(rules: Rules, jaxpr: Any) -> Graph:
     names = source_info_util.current_name_stack()
     graph = Graph(jaxpr, names, keeps_derivatives=rules.keep_derivatives)
-    return interpret_graph(rules, settings, graph, args, tangents)
+    if not rules.keep_derivatives:
+        layers.write_into_stacks(graph)
+    return graph
 
 
 def interpret_graph(
     rules: Rules, settings: Settings, graph: Graph, args: Sequence[Any], tangents: int = 0
 ) -> list[Any]:
-    if not rules.keep_derivatives:
-        layers.write_into_stacks(graph)
-    settings, provenances = settings.for_graph(graph), find_provenances(graph, tangents)
+    provenances = find_provenances(graph, tangents)
     if not rules.keep_derivatives:
         question = functools.partial(casting.has_fp8_dots, settings, graph, provenances)
         settings = settings.replace(has_fp8_dots=functools.cache(question))
         attention.replace_attention(settings, graph, provenances)
     outputs = _Walk(rules, settings, provenances).run(graph, args)
     return [writes.held_as(value, value.provenance.cache) for value in outputs]
+
+
+def evaluate(rules: Rules, graph: Graph, args: Sequence[Any]) -> list[Any]:
+    """Runs the graph as it was written, wide, but for what these rules do. No FP8 is followed."""
+    outputs = _Walk(rules, Settings(), defaultdict(Provenance)).run(graph, args)
+    return [sources.array_of(value) for value in outputs]
 
 
 def may_change(settings: Settings, step: Step) -> bool:
@@ -163,7 +178,7 @@ class _Walk:
 
     def _control_flow(self, settings: Settings, step: Step) -> Sequence[Array | Operand] | None:
         # A remat may be a new one in the classic form, which cannot be bound again as it is.
-        if step.name != "remat2" and not may_change(settings, step):
+        if step.name != "remat2" and not self.rules.enters(settings, step):
             return None
         walk = _Walk(self.rules, settings.inside(step.node), self.provenances)
 
@@ -185,7 +200,7 @@ class _Walk:
 
         if stacks:
             return control.scan(enter, step, stacks)
-        return control.RULES[step.name](enter, step)
+        return self.rules.by_body[step.name](enter, step)
 
 
 def _absorbed(step: Step, outputs: Sequence[Value]) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
+from jax_fp8._src.analysis import policy
 from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.ir.arguments import size_of
 from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.ir.traits import ALL_DOTS
@@ -25,6 +27,11 @@ from jax_fp8.rewriter.values import Step, Value
 from jax_fp8.tuning import advice
 
 _NO_FP8 = "neither operand is FP8; quantize the weight with quantize_params, or use autocast"
+CLOSED_OVER = "the function closes over it; pass it as an argument, for quantize_params to find"
+_ATTENTION_FUSES = (
+    "Attention fuses in a function with FP8 dots, or on a cache from quantize_cache, unless its "
+    "scores have another user"
+)
 USE_A_CACHE = "make the array with jax_fp8.quantize_cache, which takes writes in place"
 _CACHE_USES = (
     "a cache stays FP8 only through writes of whole vectors, steps that move whole vectors, loops "
@@ -35,7 +42,13 @@ Recorder = Callable[[Gemm, GemmArgs], None]
 
 
 def no_fp8(settings: Settings, node: Node) -> str:
-    return settings.advice.get(node, _NO_FP8)
+    role = settings.roles.get(node)
+    if role is None or not role.reason:
+        is_closed_over = role is not None and any(each.is_constant for each in role.weights)
+        return f"its weight is wide: {CLOSED_OVER}" if is_closed_over else _NO_FP8
+    if role.reason == policy.ATTENTION:
+        return f"{role.reason}. {_ATTENTION_FUSES}"
+    return f"its weight is wide: {role.reason}" if role.weights else role.reason
 
 
 def _describe(
@@ -134,7 +147,7 @@ def note_attention(
     kernel = op.kernel(_platform(), args)
     products = (args.query, args.key, steps), (weights, args.value, ())
     for node, (rows, vectors, epilogue), loss in zip(dots, products, losses, strict=True):
-        count = work.size_of((*scores, vectors.shape[-1]))
+        count = size_of((*scores, vectors.shape[-1]))
         if loss:
             note_unfused(settings, node, (rows, vectors), loss, has_fp8=True, multiply_adds=count)
         elif settings.report is not None:
@@ -157,7 +170,7 @@ def note_expert_gradient(
     quantized = jax.eval_shape(op.quantized, args)
     kernel, count = op.gemm.kernel(_platform(), quantized), (*args.lhs.shape, args.rhs.shape[1])
     entry = dataclasses.replace(
-        _describe(settings, node, quantized.operands, work.size_of(count)),
+        _describe(settings, node, quantized.operands, size_of(count)),
         fused=True,
         reason="" if kernel else _no_kernel(),
         scales=tuple(

@@ -16,7 +16,19 @@ from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8.formats import BOOL, is_floating
 from jax_fp8.rewriter.axes import Axis, Makers, Seen, flattened, origin, unsplit
 
-_MAX_DEPTH = 16
+# How many steps one mask may be read through. A depth would not do: `m & m.T` has two ways back.
+_MAX_STEPS = 96
+
+
+class Allowance:
+    """The steps that a search may still visit."""
+
+    def __init__(self, steps: int) -> None:
+        self._left = steps
+
+    def take(self) -> bool:
+        self._left -= 1
+        return self._left >= 0
 
 
 class Positions(NamedTuple):
@@ -97,14 +109,17 @@ class SideReader:
     makers: Makers
     position: Axis
 
-    def read(self, given: Seen, depth: int = 0) -> Choice | Seen:
+    def read(self, given: Seen) -> Choice | Seen:
+        return self._read(given, Allowance(_MAX_STEPS))
+
+    def _read(self, given: Seen, steps: Allowance) -> Choice | Seen:
         seen = origin(self.makers, given, through_casts=False)
         if (number := self._number(seen)) is not None:
             return Choice(None, number, number)
         node, found = self.makers.get(seen.var), None
         # XLA may as well make what grows only with the rows, or only with the keys.
-        if node and depth < _MAX_DEPTH and (self._is_large(seen) or not flattened(seen.view)):
-            found = self._comparison(node, seen, depth) or self._computed(node, seen, depth)
+        if node and (self._is_large(seen) or not flattened(seen.view)) and steps.take():
+            found = self._comparison(node, seen, steps) or self._computed(node, seen, steps)
         if found is None and seen.var.dtype == BOOL:
             return Choice(seen, np.False_, np.True_)
         return found or seen
@@ -119,13 +134,13 @@ class SideReader:
         axes = flattened(seen.view)
         return self.position in axes and len(axes) > 1
 
-    def _computed(self, node: Node, seen: Seen, depth: int) -> Choice | None:
+    def _computed(self, node: Node, seen: Seen, steps: Allowance) -> Choice | None:
         """A step on choices, by trying it on each outcome of their truths."""
         is_float = is_floating(seen.var.dtype)
         function = _ON_NUMBERS.get(node.name) or (_ON_FLOATS.get(node.name) if is_float else None)
         if function is None:
             return None
-        read = [self.read(seen.input(node, i), depth + 1) for i in range(len(node.inputs))]
+        read = [self._read(seen.input(node, i), steps) for i in range(len(node.inputs))]
         inputs = [each for each in read if isinstance(each, Choice)]
         varying = [each for each in inputs if not each.is_constant()]
         if len(inputs) != len(read) or len(varying) > 2:
@@ -138,30 +153,30 @@ class SideReader:
                 outcomes[truths] = np.asarray(function(*numbers)).astype(seen.var.dtype)
         return _as_choice(varying, outcomes)
 
-    def _comparison(self, node: Node, seen: Seen, depth: int) -> Choice | None:
+    def _comparison(self, node: Node, seen: Seen, steps: Allowance) -> Choice | None:
         op = _MIRRORED.get(node.name, node.name)
         if op not in _COMPARISONS or node.inputs[0].dtype != np.int32 or not self._is_large(seen):
             return None
         # A mask of zeros and ones that is compared with a number is still a choice.
-        if choice := self._computed(node, seen, depth):
+        if choice := self._computed(node, seen, steps):
             return choice
-        a, b = (self._integer(seen.input(node, i), depth + 1) for i in range(2))
+        a, b = (self._integer(seen.input(node, i), steps) for i in range(2))
         return Choice(
             Condition(op, (b, a) if node.name in _MIRRORED else (a, b)), np.False_, np.True_
         )
 
-    def _integer(self, given: Seen, depth: int) -> Term:
+    def _integer(self, given: Seen, steps: Allowance) -> Term:
         seen = origin(self.makers, given)
         if (number := self._number(seen)) is not None:
             return int(number)
         node = self.makers.get(seen.var)
-        if node is None or depth >= _MAX_DEPTH or not self._is_large(seen):
+        if node is None or not self._is_large(seen) or not steps.take():
             return seen
         if node.name == "iota":
             return Positions(seen.view[node.params["dimension"]])
         if node.name not in ("add", "sub", "abs"):
             return seen
-        inputs = [self._integer(seen.input(node, i), depth + 1) for i in range(len(node.inputs))]
+        inputs = [self._integer(seen.input(node, i), steps) for i in range(len(node.inputs))]
         return Condition(node.name, tuple(inputs))
 
 

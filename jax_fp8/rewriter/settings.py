@@ -1,18 +1,17 @@
 """What a rewrite has been asked to do."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jax_fp8._src.analysis.roles import Role, Roles, Twins, WithinRule
+from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.graph import Graph, Node
+from jax_fp8._src.ir.program import Program
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.report import DotReport, Widening
-from jax_fp8.rewriter.roles import Roles
-from jax_fp8.rewriter.work import times_run
-
-# M * N * K. Below this, quantizing costs more than an FP8 product can save.
-AUTOCAST_THRESHOLD = 2**26
+from jax_fp8.rewriter.work import counted_steps, times_run
 
 ShapePair = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -24,37 +23,82 @@ class DotInfo:
     shapes: ShapePair
     name: str
     source: str
-    # Whether it is one of attention's own, which by default stay wide.
-    attention: bool = False
+    # Whether it mixes tokens, as attention's own dots do.
+    attention: bool
+    # Why the default leaves it wide. Empty if that quantizes it.
+    reason: str
+    # Its weight's, if that is an argument. Otherwise it is empty.
+    path: str
+
+    @property
+    def default(self) -> bool:
+        """Whether it would be quantized with no `where`."""
+        return not self.reason
+
+
+@dataclass(frozen=True)
+class Casting:
+    """What `autocast` was asked, and what it knows of the function."""
+
+    recipe: Recipe
+    where: Callable[[DotInfo], bool] | None = None
+    mix_tokens: bool = False
+    # For each input of the function's jaxpr.
+    arguments: Sequence[Source | None] = ()
+    within_rule: WithinRule | None = None
+
+    def roles_in(self, graph: Graph, scope: str) -> Mapping[Node, Role]:
+        if self.within_rule is not None:
+            return self.within_rule.roles(Program(graph, (), scope))
+        return Roles(Program(graph, self.arguments, scope)).dots
 
 
 @dataclass(frozen=True)
 class Settings:
     strict: bool = False
-    recipe: Recipe | None = None
-    where: Callable[[DotInfo], bool] | None = None
+    casting: Casting | None = None
+    # Where `explain` collects what the walk finds.
     report: list[DotReport] | None = None
     widenings: list[Widening] | None = None
 
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False
-    # Of the whole function's dots, if there is a recipe.
-    roles: Roles | None = None
+    # Of the whole function's dots, under a recipe and for `explain`.
+    roles: Mapping[Node, Role] = field(default_factory=dict, compare=False)
     # The names of the loops and calls around the present jaxpr.
     scope: str = ""
     # How often those run it.
     repeats: int = 1
-    # For the report: what to say of a dot that has no FP8, if not to quantize its weight.
-    advice: Mapping[Node, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return None if self.casting is None else self.casting.recipe
 
     def replace(self, **changes: Any) -> "Settings":
         return dataclasses.replace(self, **changes)
 
     def only_casting(self) -> "Settings":
-        return Settings(recipe=self.recipe, where=self.where, scope=self.scope)
+        return Settings(casting=self.casting, scope=self.scope)
 
     def for_graph(self, graph: Graph) -> "Settings":
-        return self if self.recipe is None else self.replace(roles=Roles(graph))
+        if self.casting is None:
+            return self
+        return self.replace(roles=self.casting.roles_in(graph, self.scope))
+
+    def for_rule_of(self, call: Node) -> "Settings":
+        """For a call with a derivative rule, which is traced again by itself."""
+        if self.casting is None:
+            return self
+        inside = (node for body in call.inner_bodies() for node, _ in counted_steps(body.graph))
+        rule = WithinRule(Twins((node, self.roles[node]) for node in inside if node in self.roles))
+        return self.replace(casting=dataclasses.replace(self.casting, within_rule=rule), roles={})
+
+    def for_backward_rule(self, gradients: int) -> "Settings":
+        """For a jaxpr whose last inputs are so many gradients."""
+        if self.casting is None or self.casting.within_rule is None:
+            return self
+        rule = self.casting.within_rule._replace(gradients=gradients)
+        return self.replace(casting=dataclasses.replace(self.casting, within_rule=rule))
 
     def full_name(self, node: Node) -> str:
         return "/".join(filter(None, (self.scope, str(node.name_stack))))

@@ -1,13 +1,12 @@
 """Counts multiply-adds, and finds the heavy steps that no kernel takes."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 from jax.extend.core import jaxprs_in_params
 
 from jax_fp8 import compat
+from jax_fp8._src.ir.arguments import size_of
 from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.ir.traits import CONVOLUTION
 from jax_fp8.blocks import other_axes, permuted
@@ -16,11 +15,6 @@ from jax_fp8.rewriter.report import HeavyStep
 
 # How much work these are depends on the library that runs them.
 _UNCOUNTED = ("fft", "cholesky", "triangular_solve", "lu", "geqrf", "qr", "svd", "eigh", "eig")
-
-
-def size_of(sizes: Iterable[Any]) -> int:
-    """A symbolic size counts as one."""
-    return math.prod(1 if jax.export.is_symbolic_dim(size) else size for size in sizes)
 
 
 def times_run(eqn: Any) -> int:

@@ -7,9 +7,9 @@ import pytest
 from jax import lax
 
 import jax_fp8 as fp8
-from jax_fp8.accuracy import calibration, progress
-from jax_fp8.accuracy.rounding import Rounder
-from jax_fp8.accuracy.statistics import Gram, Statistics
+from jax_fp8._src.quantizing import calibration, progress
+from jax_fp8._src.quantizing.rounding import Rounder
+from jax_fp8._src.quantizing.statistics import Gram, Statistics
 from jax_fp8.formats import FP8
 from tests.accuracy import models
 from tests.accuracy.models import MIXTURE, TIED, D, E, H, tied, weights
@@ -204,7 +204,7 @@ def test_a_head_gets_the_best_of_several_scales(head, monkeypatch):
     params, tokens = weights(table=(100, D), untied=(100, D)), jnp.arange(100)
     options = {"where": lambda c: True, "calibration": [(tokens,)]}
     searched = fp8.quantize_params(model, params, tokens, **options)
-    monkeypatch.setattr("jax_fp8.accuracy.draft._HEAD_FACTORS", (np.float32(1),))
+    monkeypatch.setattr("jax_fp8._src.quantizing.draft._HEAD_FACTORS", (np.float32(1),))
     plain = fp8.quantize_params(model, params, tokens, **options)
     assert error(model, params, searched, tokens) < 0.5 * error(model, params, plain, tokens)
     ratios = f64(searched[head].scale) / f64(plain[head].scale)
@@ -330,3 +330,46 @@ def test_bad_batches(batches, message):
 def test_abstract_parameters_cannot_be_calibrated():
     with pytest.raises(TypeError, match="calibration= runs the model"):
         fp8.quantize_params(tied, jax.eval_shape(lambda: TIED), models.TOKENS, calibration=[])
+
+
+MASSIVE = {
+    "one channel": lambda first: first + 10_000 * (np.arange(256) == 7),
+    "one direction": lambda first: first + 1000 * normal(9, (256,)),
+    "just larger": lambda first: 1000 * first,
+}
+
+
+@pytest.mark.parametrize("tokens_a_call", [512, 1])
+@pytest.mark.parametrize("correlated", [False, True])
+@pytest.mark.parametrize("kind", MASSIVE)
+def test_massive_tokens_cost_the_others_nothing(kind, correlated, tokens_a_call):
+    def sequences(seed):
+        x = inputs(seed, depth=256) if correlated else normal(seed, (512, 256))
+        x[::64] = MASSIVE[kind](x[::64])
+        return x
+
+    def model(p, x):
+        return lax.map(lambda part: part @ p["w"], x.reshape(-1, tokens_a_call, 256))
+
+    params, new = weights(w=(256, 128)), sequences(3)
+    nearest = fp8.quantize_params(model, params, new)
+    params8 = fp8.quantize_params(
+        model, params, new, calibration=[(sequences(1),), (sequences(2),)]
+    )
+    ordinary, massive = np.delete(new, np.s_[::64], 0), new[::64]
+    ours, plain = (
+        [error(dense, params, p, x) for x in (ordinary, massive)] for p in (params8, nearest)
+    )
+    assert ours[0] <= (0.5 if correlated else 1) * plain[0]
+    assert ours[1] < 1.5 * plain[1]
+
+
+def test_a_weight_that_is_gathered_from_devices():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+
+    def local(p, x):
+        return x @ lax.optimization_barrier(lax.all_gather(p["w"], "x", tiled=True))
+
+    model = jax.shard_map(local, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    params8 = calibrate(model, weights(w=(D, H)))
+    run_on_kernels(jax.jit(fp8.rewrite(model, strict=True)), params8, inputs(0))

@@ -7,9 +7,9 @@ import pytest
 from jax import lax
 
 import jax_fp8 as fp8
-from tests.accuracy.models import D, X, in_fp8, weights
+from tests.accuracy.models import TOKENS, D, X, in_fp8, weights
 from tests.optional import import_or_skip
-from tests.support import compilations, dequantized, f64, launches
+from tests.support import E4M3FN, compilations, dequantized, f64, launches, normal
 
 PARAMS = weights(quiet=(D, D), loud=(D, D), stack=(3, D, D))
 
@@ -85,14 +85,111 @@ def test_masked_logits_hide_no_error_and_a_nan_ranks_first(params8, mask):
     assert np.isnan(result.error) and result.weights[0].path == "quiet"
 
 
-def test_with_a_cache():
-    def step(p, x, cache):
-        cache = lax.dynamic_update_slice(cache, x @ p["loud"], (0, 0))
-        return jax.nn.softmax(x @ cache.T) @ cache, cache
+def attend(p, x, cache):
+    """The queries and the keys share a large bias, which FP8 keys cannot bear."""
+    bias = 30.0 * (jnp.arange(D) < 4)
+    new = {"keys": x @ p["loud"] + bias, "values": x}
+    cache = {name: lax.dynamic_update_slice(cache[name], new[name], (0, 0)) for name in cache}
+    return jax.nn.softmax((x + bias) @ cache["keys"].T / 6) @ cache["values"], cache
 
-    cache = fp8.quantize_cache(jnp.zeros((32, D)))
-    result = fp8.compare(step, PARAMS, fp8.quantize_params(step, PARAMS, X, cache), X, cache)
-    assert result.error == pytest.approx(result.weights[0].error, rel=0.05) and result.error > 0.01
+
+def attend_in_a_loop(p, x, cache):
+    def step(state):
+        return state[0] + 1, *attend(p, x, state[2])
+
+    return lax.while_loop(lambda state: state[0] < 2, step, (0, 0 * x, cache))[1:]
+
+
+def in_numpy(w, rounded):
+    def held(name, vectors):
+        scale = np.abs(vectors).max(-1, keepdims=True) / 448
+        return f64((vectors / scale).astype(E4M3FN)) * scale if name in rounded else vectors
+
+    x, bias = f64(X), 30.0 * (np.arange(D) < 4)
+    scores = (x + bias) @ held("keys", x @ f64(w) + bias).T / 6
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True) @ held("values", x)
+
+
+def empty_cache():
+    return fp8.quantize_cache({name: jnp.zeros(X.shape) for name in ("keys", "values")})
+
+
+@pytest.mark.parametrize("step", [attend, attend_in_a_loop])
+def test_a_cache_has_its_cost_and_is_ranked(step):
+    cache = empty_cache()
+    params8 = fp8.quantize_params(step, PARAMS, X, cache)
+    with compilations() as seen:
+        result = fp8.compare(step, PARAMS, params8, X, cache)
+    assert len(seen) == 2
+
+    def expected(w, *rounded):
+        exact = in_numpy(PARAMS["loud"], ())
+        error = np.linalg.norm(in_numpy(w, rounded) - exact) / np.linalg.norm(exact)
+        return pytest.approx(error, rel=0.01)
+
+    assert result.error == expected(params8["loud"], "keys", "values") and result.error > 0.1
+    assert [(each.path, each.error) for each in result.weights] == [
+        ("cache keys", expected(PARAMS["loud"], "keys")),
+        ("loud", expected(params8["loud"])),
+        ("cache values", expected(PARAMS["loud"], "values")),
+    ]
+    alone = fp8.compare(step, PARAMS, PARAMS, X, cache)
+    assert alone.error == expected(PARAMS["loud"], "keys", "values")
+
+
+def test_max_error_names_a_cache_that_costs_too_much():
+    with pytest.raises(ValueError, match="error of the FP8 cache alone is 0."):
+        fp8.quantize_params(attend, PARAMS, X, empty_cache(), max_error=0.05)
+
+
+# As in Pythia, the head's rows share one large vector, and so do its inputs.
+LM = weights(table=(100, D), w=(D, D), head=(100, D))
+LM["head"] += 10 * normal(5, (D,))
+
+
+def language_model(p, tokens):
+    return (10 * p["table"][tokens] @ p["w"] + normal(5, (D,))) @ p["head"].T
+
+
+ENDINGS = {
+    "logits": lambda logits: logits,
+    "turned": lambda logits: logits.T,
+    "log-probabilities": jax.nn.log_softmax,
+    "masked": lambda logits: jnp.where(jnp.arange(100) < 90, logits, -jnp.inf),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_logits_are_judged_as_softmax_judges_them(ending):
+    def model(p, tokens):
+        return ENDINGS[ending](language_model(p, tokens))
+
+    params8 = fp8.quantize_params(model, LM, TOKENS, where=lambda c: True)
+    result = fp8.compare(model, LM, params8, TOKENS)
+    kept = 90 if ending == "masked" else 100
+    a, b = (f64(language_model(p, TOKENS))[:, :kept] for p in (LM, dequantized(params8)))
+    assert np.linalg.norm(a - b) < 0.03 * np.linalg.norm(a)
+    a, b = (x - x.mean(-1, keepdims=True) for x in (a, b))
+    p, q = (np.exp(x) / np.exp(x).sum(-1, keepdims=True) for x in (a, b))
+    assert result.error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(a), rel=1e-3)
+    assert result.kl == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=1e-2)
+    assert result.top1 == (a.argmax(-1) == b.argmax(-1)).mean() < 1 and result.error > 0.2
+    assert result.weights[0].path == "head" and result.weights[0].kl > 10 * result.weights[1].kl
+    summary, _, headings, *_ = str(result).splitlines()
+    assert f"KL {result.kl:.3g}, top-1 agreement" in summary and headings.endswith("top-1")
+
+
+def test_probabilities_are_no_logits():
+    def model(p, tokens):
+        return jax.nn.softmax(language_model(p, tokens))
+
+    assert fp8.compare(model, LM, fp8.quantize_params(model, LM, TOKENS), TOKENS).kl is None
+
+
+def test_max_error_sees_a_ruined_head():
+    params8 = fp8.quantize_params(language_model, LM, TOKENS, where=lambda c: True, max_error=0.1)
+    assert in_fp8(params8) == {"w"}
 
 
 def test_sharded(mesh):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWar
 @pytest.mark.parametrize("model", models.MIXTURES)
 def test_routers_stay_wide(model):
     assert in_fp8(fp8.quantize_params(model, MIXTURE, X)) == {"b"}
-    assert in_fp8(fp8.quantize_params(model, MIXTURE, X, selection_version=1)) == {"a", "b"}
+    assert in_fp8(fp8.quantize_params(model, MIXTURE, X, where=lambda c: True)) == {"a", "b"}
 
 
 def test_a_router_whose_experts_are_elsewhere():
@@ -47,7 +47,7 @@ SAMPLERS = {
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("vocabulary", [8, 200])
-def test_a_head_that_is_sampled_from_is_no_router(sampler, vocabulary):
+def test_a_head_that_is_sampled_from_is_known_as_one(sampler, vocabulary):
     params = weights(table=(vocabulary, D), w=(D, D), head=(D, vocabulary))
 
     def step(p, tokens):
@@ -60,11 +60,17 @@ def test_a_head_that_is_sampled_from_is_no_router(sampler, vocabulary):
         return lax.fori_loop(0, 3, lambda _, tokens: step(p, tokens), tokens)
 
     for model in step, twice, looped:
-        assert in_fp8(fp8.quantize_params(model, params, TOKENS)) == {"w", "head"}
+        assert in_fp8(fp8.quantize_params(model, params, TOKENS)) == {"w"}
+        chosen = fp8.quantize_params(model, params, TOKENS, where=lambda c: "vocab" in c.reason)
+        assert in_fp8(chosen) == {"head"}
+
+
+# An adapter of a lower rank would stay wide just for being thin.
+RANK_8 = weights(w=(D, 48), a=(D, 8), b=(8, 48))
 
 
 def test_adapters_stay_wide():
-    assert in_fp8(fp8.quantize_params(models.separate_lora, LORA, X)) == {"w"}
+    assert in_fp8(fp8.quantize_params(models.separate_lora, RANK_8, X)) == {"w"}
     assert in_fp8(fp8.quantize_params(models.merged_lora, LORA, X)) == set()
 
 
@@ -77,7 +83,7 @@ def test_adapters_stay_wide():
     ids=["a bottleneck", "a factorized layer"],
 )
 def test_other_narrow_layers_are_quantized(model):
-    assert in_fp8(fp8.quantize_params(model, LORA, X)) == {"w", "a", "b"}
+    assert in_fp8(fp8.quantize_params(model, RANK_8, X)) == {"w", "a", "b"}
 
 
 ADAPTED = {
@@ -89,7 +95,7 @@ ADAPTED = {
 
 @pytest.mark.parametrize("form", ADAPTED)
 def test_other_forms_of_adapter(form):
-    assert in_fp8(fp8.quantize_params(ADAPTED[form], LORA, X)) == {"w"}
+    assert in_fp8(fp8.quantize_params(ADAPTED[form], RANK_8, X)) == {"w"}
 
 
 def test_narrow_layers_on_a_residual_are_no_adapters():
@@ -117,30 +123,54 @@ def beam_search(p, x):
 @pytest.mark.parametrize(
     "model",
     [
-        beam_search,
         lambda p, x: lax.top_k(jnp.tanh(x @ p["w"]) @ p["head"], 5),
         lambda p, x: jnp.where((h := x @ p["w"]) >= x, h, 0) * (x @ p["head"]).sum(),
         jax.grad(lambda p, x: ((x @ p["w"]).max(0) @ p["head"]).sum() ** 2, 1),
     ],
-    ids=["a beam search", "a classifier's top five", "a threshold", "a max-pool's gradient"],
+    ids=["a classifier's top five", "a threshold", "a max-pool's gradient"],
 )
 def test_other_choices_are_no_routers(model):
+    assert in_fp8(fp8.quantize_params(model, weights(w=(D, D), head=(D, 10)), X)) == {"w", "head"}
+
+
+def test_a_beam_search_has_a_head_and_no_router():
     params = weights(table=(10, D), w=(D, D), head=(D, 10))
-    assert in_fp8(fp8.quantize_params(model, params, X)) == {"w", "head"}
+    assert in_fp8(fp8.quantize_params(beam_search, params, X)) == {"w"}
+    chosen = fp8.quantize_params(beam_search, params, X, where=lambda c: "vocab" in c.reason)
+    assert in_fp8(chosen) == {"head"}
+
+
+UNTIED = weights(table=(100, D), w=(D, D), head=(D, 100))
 
 
 @pytest.mark.parametrize(
-    ("model", "params"), [(models.dense_mixture, MIXTURE), (models.separate_lora, LORA)]
+    ("model", "params", "x", "paths"),
+    [
+        (models.dense_mixture, MIXTURE, X, {"a", "b"}),
+        (models.separate_lora, LORA, X, {"w", "a", "b"}),
+        (lambda p, ids: p["table"][ids] @ p["w"] @ p["head"], UNTIED, TOKENS, {"w", "head"}),
+        (lambda p, x: p["w"] @ x.T.T, weights(w=(16, 16)), X, {"w"}),
+    ],
+    ids=["a router", "an adapter", "a head", "a matrix that mixes tokens"],
 )
-def test_a_tree_stored_with_the_first_selection_restores(model, params, tmp_path):
+def test_a_tree_from_earlier_defaults_restores_by_its_own_paths(model, params, x, paths, tmp_path):
+    """As docs/accuracy.md spells it."""
     ocp = import_or_skip("orbax.checkpoint")
-    stored = fp8.quantize_params(model, params, X, where=lambda c: True)
-    target = fp8.quantize_params(model, jax.eval_shape(lambda: params), X, selection_version=1)
+    params, nested = {"net": params}, lambda p, x: model(p["net"], x)
+    stored = fp8.quantize_params(nested, params, x, where=lambda c: c.path[4:] in paths)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "params", stored)
         checkpointer.wait_until_finished()
+
+        leaves = jax.tree.leaves_with_path(
+            checkpointer.metadata(tmp_path / "params").item_metadata.tree
+        )
+        names = {jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves}
+        target = fp8.quantize_params(
+            nested, jax.eval_shape(lambda: params), x, where=lambda c: f"{c.path}/scale" in names
+        )
         restored = checkpointer.restore(tmp_path / "params", target)
-    assert in_fp8(restored) == set(params)
+    assert in_fp8(restored["net"]) == paths != in_fp8(fp8.quantize_params(nested, params, x)["net"])
     jax.tree.map(np.testing.assert_array_equal, dequantized(restored), dequantized(stored))
 
 
@@ -156,30 +186,21 @@ def test_a_candidate_tells_the_default():
     assert seen["table"][0] is False and "tied table" in seen["table"][1]
 
 
-def test_a_filter_that_loses_the_default_is_told():
-    with pytest.warns(UserWarning, match="also quantizes table.*c.default and") as caught:
-        params = fp8.quantize_params(tied, TIED, TOKENS, where=lambda c: c.path != "w")
-    assert in_fp8(params) == {"table", "v"} and caught[0].filename == __file__
-    for where in (
-        lambda c: True,
-        lambda c: c.path == "table",
-        lambda c: not c.default or c.path == "v",
-    ):
-        assert "table" in in_fp8(fp8.quantize_params(tied, TIED, TOKENS, where=where))
+def test_where_may_take_what_the_default_leaves():
+    params = fp8.quantize_params(tied, TIED, TOKENS, where=lambda c: c.path != "w")
+    assert in_fp8(params) == {"table", "v"}
+    with pytest.raises(TypeError, match="where must be a function"):
+        fp8.quantize_params(tied, TIED, TOKENS, where={"w"})
 
 
 @pytest.mark.parametrize("turned", [False, True])
-def test_a_head_that_is_a_copy_of_the_table_is_told(turned):
+def test_a_head_that_is_a_copy_of_the_table_stays_wide(turned):
     def model(p, tokens):
         return p["table"][tokens] @ (p["head"] if turned else p["head"].T)
 
     table = TIED["table"]
     params = {"table": table, "head": table.T if turned else table.copy()}
-    with pytest.warns(UserWarning, match="head is a copy of the table table.*calibration="):
-        assert in_fp8(fp8.quantize_params(model, params, TOKENS)) == {"head"}
-    with pytest.warns(UserWarning, match="head is a copy"):
-        fp8.quantize_params(model, params, TOKENS, where=lambda c: c.default)
-    fp8.quantize_params(model, params | {"head": params["head"].at[5, 5].add(1)}, TOKENS)
+    assert not in_fp8(fp8.quantize_params(model, params, TOKENS))
 
 
 LOOKUPS = {
@@ -219,8 +240,3 @@ def test_a_lookup_looks_back_along_one_path(monkeypatch):
     monkeypatch.setattr(sources, "_is_fp8_table", asked)
     fp8.explain(model)(fp8.quantize_params(model, TIED, X), X)
     assert 0 < asked.call_count <= 20
-
-
-def test_an_unknown_selection_is_refused():
-    with pytest.raises(ValueError, match=r"selection_version must be one of \(1, 2\)"):
-        fp8.quantize_params(tied, TIED, TOKENS, selection_version=3)

@@ -286,7 +286,9 @@ class Graph:
         needed, live = set(self.outputs), []
         for written in reversed(self.nodes):
             node = replacements.get(written, written)
-            if node.eqn.effects or not needed.isdisjoint(node.outputs):
+            # It has no result, but refuses a gradient that FP8 would flush to zero.
+            is_guard = node.name == "fp8_frozen" and self._keeps_derivatives
+            if node.eqn.effects or is_guard or not needed.isdisjoint(node.outputs):
                 live.append(node)
                 needed.update(node.inputs)
         return live[::-1]

@@ -13,8 +13,8 @@ from jax_fp8._src.core.errors import RewriteError
 from jax_fp8.array import is_fp8_array
 
 _ADVICE = (
-    "Return the changed object. With Flax NNX, you can also use nnx.jit in place of jax.jit, or "
-    "nnx.split and nnx.merge around the function."
+    "Return the changed object. With Flax NNX, you can also pass the module as an argument of "
+    "nnx.jit, or use nnx.split and nnx.merge around the function."
 )
 
 
@@ -93,12 +93,9 @@ def _can_write(original: Any, updated: Any, changed: Iterable[Any], is_traced: b
     old, new = leaves_by_path(original), leaves_by_path(updated)
     if any(is_fp8_array(old.get(path)) and not is_fp8_array(new.get(path)) for path in changed):
         return False
-    if not is_traced:
-        return True
-    # A transformation makes copies too, and only NNX's own read theirs again.
-    is_a_copy = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(original))
-    context = sys.modules[nnx.update_context.__module__].GRAPH_CONTEXT
-    return is_a_copy and any(context.update_context_stacks.values())
+    # Under a transformation the caller's object is itself a copy, which that reads again or drops,
+    # as it would with no rewriting. An object from outside must not be given a tracer.
+    return not is_traced or any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(original))
 
 
 def refuse_shared_variables(original: Any, changed: Iterable[Any], arguments: Any) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 
 from jax_fp8 import compat
 from jax_fp8._src.ir import state
-from jax_fp8._src.ir.graph import Graph, Var
+from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.state import Returned
-from jax_fp8.array import from_operand, is_fp8_array, stand_in
+from jax_fp8._src.ir.unchanged import first_equals
+from jax_fp8.array import cache_form, from_operand, is_fp8_array, stand_in
 from jax_fp8.operand import Operand
 from jax_fp8.stand_ins import standing_in
 
@@ -89,14 +90,6 @@ class Traced:
         """The jaxpr's inputs. An Fp8Array is two: its data and its scale."""
         return jax.tree.leaves(self.inputs)
 
-    def variables(self, graph: Graph) -> dict[int, Var]:
-        """The input of the jaxpr's graph for each of `inputs`. An Fp8Array's is its data."""
-        found, position = {}, 0
-        for i, leaf in sorted(self.inputs.items()):
-            found[i] = graph.inputs[position]
-            position += 2 if is_fp8_array(leaf) else 1
-        return found
-
     @property
     def has_refs(self) -> bool:
         """Whether the function uses a `jax.Ref` that outlives it."""
@@ -107,6 +100,10 @@ class Traced:
     def result(self, outputs: Sequence[Any]) -> Any:
         """The function's result from the jaxpr's outputs."""
         return self.result_tree.unflatten(_filled(self.result_leaves, outputs))
+
+    def result_positions(self) -> list[int | None]:
+        """For each leaf of the result, which of the jaxpr's outputs it is."""
+        return [x.position if isinstance(x, _Output) else None for x in self.result_leaves]
 
     def finish(self, outputs: Sequence[Any]) -> Any:
         """The same, after updating the arguments that the function changed."""
@@ -165,12 +162,14 @@ class _Tracing:
         self.outputs: list[Any] = []
         self.positions: dict[int, int] = {}
         self.replacements: list[_Replacement] = []
+        # The Fp8Arrays that a result may equal, by the position of their stand-ins as outputs.
+        self.stand_ins: dict[int, Any] = {}
 
     def run(self) -> Traced:
         traced = self.traced
         traced.jaxpr = jax.make_jaxpr(self._call)(traced.inputs)
-        if self.replacements:
-            self._drop_idle_replacements()
+        if self.replacements or self.stand_ins:
+            self._drop_unchanged()
         for each in traced.changed:
             state.refuse_shared_variables(each.original, each.new_arrays, self.arguments)
         return traced
@@ -198,6 +197,10 @@ class _Tracing:
         accounted_for = set(map(id, (*entries, *results, *state.entries(result))))
         traced.lost_entries = state.new_entries(args, kwargs, accounted_for)
         traced.changed = [change for each in watched if (change := self._compare(each, result))]
+        types = {(x.shape, x.dtype) for x in self.outputs}
+        for i, x in wide.items():
+            if (x.shape, x.dtype) in types and cache_form(leaves[i]) is None:
+                self.stand_ins[self._position_of(x)] = leaves[i]
         # A tracer must not outlive its trace.
         outputs, self.outputs = self.outputs, []
         return outputs
@@ -233,11 +236,19 @@ class _Tracing:
         is_returned |= any(each is copy for each in holders)
         return _Changed(original, tree, leaves, new_arrays, is_returned)
 
-    def _drop_idle_replacements(self) -> None:
-        """`nnx.jit` and its like put a new tracer in every variable, changed or not."""
+    def _drop_unchanged(self) -> None:
+        """A result that only equals an Fp8Array, or a variable's old value, is that very object."""
         traced, closed = self.traced, self.traced.jaxpr
-        variables = Graph(closed, keeps_derivatives=False).outputs
-        idle = {r.new: r.callers for r in self.replacements if variables[r.new] is variables[r.old]}
+        graph = Graph(closed, keeps_derivatives=False)
+        given = {each.old: each.callers for each in self.replacements} | self.stand_ins
+        callers = {graph.outputs[position]: x for position, x in given.items()}
+        equals = first_equals(graph, list(callers))
+        idle = {
+            r.new: r.callers for r in self.replacements if equals[r.new] is graph.outputs[r.old]
+        }
+        for position, var in enumerate(equals):
+            if var is not None and is_fp8_array(callers[var]):
+                idle[position] = callers[var]
         kept: dict[int, int] = {}
 
         def renumbered(leaf: Any) -> Any:
@@ -254,8 +265,4 @@ class _Tracing:
                 if not isinstance(each.leaves[path], _Output):
                     each.new_arrays.pop(path, None)
 
-        def fewer_outputs(inputs: dict[int, Any]) -> list[Any]:
-            outputs = jax.core.eval_jaxpr(*compat.open_jaxpr(closed), *jax.tree.leaves(inputs))
-            return [outputs[position] for position in kept]
-
-        traced.jaxpr = jax.make_jaxpr(fewer_outputs)(traced.inputs)
+        traced.jaxpr = compat.with_outputs(closed, list(kept))

@@ -12,15 +12,26 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jax_fp8.accuracy.statistics import Gram
+from jax_fp8._src.quantizing.statistics import Gram
 
 # Added to G's diagonal, in units of its median, so that inputs unlike the samples still count.
 # The second part is for as many samples as rows. It grows with fewer, towards plain rounding.
 _DAMPING, _DAMPING_FOR_FEW_SAMPLES = 0.05, 0.5
 # Of each diagonal element: more than summing in f32 can take from G's eigenvalues.
 _ROUNDOFF = 1e-3
+# How many times what chance gives the inputs' squared correlations must be, to count.
+_CHANCE = 1.25
 # The rows whose corrections are one matrix product, and the columns that stay in cache for them.
 _PANEL, _COLUMNS = 64, 4096
+
+
+def _is_correlated(sums: np.ndarray, samples: int) -> bool:
+    """Beyond chance. Making up for errors along chance correlations harms every other input."""
+    energy = np.diagonal(sums)
+    inverse, live = 1 / np.where(energy > 0, energy, np.inf), np.count_nonzero(energy)
+    squared_correlations = inverse @ np.square(sums) @ inverse - live
+    # Between unrelated inputs each has a mean of 1 / samples.
+    return squared_correlations * samples > _CHANCE * live * (live - 1)
 
 
 class Rounder:
@@ -31,6 +42,8 @@ class Rounder:
         self._order = np.argsort(energy, kind="stable")
         damping = _DAMPING + _DAMPING_FOR_FEW_SAMPLES * len(energy) / gram.samples
         damped = gram.sums[np.ix_(self._order, self._order)].astype(np.float64)
+        if not _is_correlated(damped, gram.samples):
+            damped[:] = 0
         diagonal = energy[self._order] * (1 + _ROUNDOFF) + damping * np.median(energy[energy > 0])
         np.fill_diagonal(damped, diagonal)
         lower = np.linalg.cholesky(damped)

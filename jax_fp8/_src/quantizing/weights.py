@@ -6,7 +6,10 @@ from typing import Any
 
 import jax
 
+from jax_fp8._src.analysis.roles import Roles
+from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.graph import Graph
+from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.tracing import Traced
 from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.blocks import Shape, other_axes
@@ -14,9 +17,6 @@ from jax_fp8.formats import is_wide
 from jax_fp8.ops.quantization import quantize_packed
 from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Spec
-from jax_fp8.rewriter import selection
-from jax_fp8.rewriter.dataflow import Dataflow
-from jax_fp8.rewriter.weight_uses import Uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Weight:
     stacks: tuple[int, ...] = ()
     # Why it stays wide by default, if it does.
     reason: str = ""
-    # Whether it scores the tokens of a table, which may be itself.
+    # Whether it scores a vocabulary.
     is_head: bool = False
 
     @property
@@ -53,30 +53,26 @@ def named_leaves(tree: Any) -> tuple[list[str], list[Any], Any]:
     return paths, [leaf for _, leaf in pairs], structure
 
 
-def find_weights(traced: Traced, paths: Sequence[str], version: int) -> list[Weight]:
-    """`paths` are those of the parameters, which are the traced function's first argument."""
+def roles_of(traced: Traced, args: Any, kwargs: Any) -> Roles:
+    """The first of the arguments is the parameters."""
     graph = Graph(traced.jaxpr, keeps_derivatives=False)
-    positions = {
-        var: i
-        for i, var in traced.variables(graph).items()
-        if i < len(paths) and is_wide(var.dtype) and len(var.shape) >= 2
-    }
-    uses = Uses(graph, list(positions))
-    reasons, weights = selection.kept_wide(Dataflow(graph), uses, version), []
-    vocabularies = {table.shape[0] for table in uses.vector_axes}
-    for var in (*uses.dots, *selection.lookup_tables(uses)):
-        i = positions[var]
-        leaf = i, paths[i], traced.inputs[i], frozenset(uses.kinds[var])
-        if var in uses.dots:
-            dot = uses.dots[var][0]
-            stacks = other_axes(len(var.shape), (*dot.kept, *dot.contracting))
-            width = dot.factors.width(dot.side)
-            is_head = var in uses.vector_axes or (
-                width in vocabularies and width > dot.factors.depth()
-            )
-            weights.append(Weight(*leaf, dot.contracting, stacks, reasons.get(var, ""), is_head))
-        else:
-            weights.append(Weight(*leaf, uses.vector_axes[var]))
+    return Roles(Program(graph, arguments_of(traced, args, kwargs, has_params=True)))
+
+
+def find_weights(traced: Traced, roles: Roles, paths: Sequence[str]) -> list[Weight]:
+    """`paths` are those of the parameters' leaves."""
+    weights = []
+    for source, uses in roles.uses.items():
+        if not source.is_declared or not is_wide(source.dtype) or source.position is None:
+            continue
+        leaf = source.position, paths[source.position], traced.inputs[source.position], uses.kinds
+        # In a function that takes a gradient, the forward dots come first.
+        for dot in uses.direct[:1]:
+            stacks = other_axes(len(source.shape), (*dot.kept, *dot.contracting))
+            reason, is_head = roles.reasons[source], roles.is_head(source)
+            weights.append(Weight(*leaf, dot.contracting, stacks, reason, is_head))
+        if uses.vector_axes and uses.kinds == {"gather"}:
+            weights.append(Weight(*leaf, uses.vector_axes))
     return weights
 
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jax_fp8._src.ir.tracing import is_array
-from jax_fp8.accuracy.draft import Draft
-from jax_fp8.accuracy.observing import observed
-from jax_fp8.accuracy.progress import progress
-from jax_fp8.accuracy.running import require_values, trace_to_repeat
-from jax_fp8.accuracy.statistics import Matrix, Statistics
-from jax_fp8.accuracy.weights import Weight
+from jax_fp8._src.quantizing.draft import Draft
+from jax_fp8._src.quantizing.observing import observed
+from jax_fp8._src.quantizing.progress import progress
+from jax_fp8._src.quantizing.running import require_values, trace_to_repeat
+from jax_fp8._src.quantizing.statistics import Matrix, Statistics
+from jax_fp8._src.quantizing.weights import Weight, roles_of
 from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.blocks import permuted
 
@@ -140,7 +140,8 @@ class _Model:
         else:
             traced = trace_to_repeat(self._fn, args, self._kwargs)
             positions = sorted(traced.inputs)
-            program = observed(traced, self._weights, self._statistics.observe)
+            roles = roles_of(traced, args, self._kwargs)
+            program = observed(roles, self._weights, self._statistics.observe)
             self._programs.append((_signature(leaves, tree, positions), positions, program))
         program(jax.tree.leaves([leaves[i] for i in positions]))
         jax.effects_barrier()

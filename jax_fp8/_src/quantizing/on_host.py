@@ -38,3 +38,10 @@ def in_pieces(x: Any) -> Iterator[np.ndarray]:
     flat = (values_of(x) if is_fp8_array(x) else np.asarray(x)).reshape(-1)
     dtype = np.complex128 if np.iscomplexobj(flat) else np.float64
     return (flat[start : start + _PIECE].astype(dtype) for start in range(0, flat.size, _PIECE))
+
+
+def in_rows(x: Any, axis: int) -> Iterator[np.ndarray]:
+    """The same, as matrices of whole vectors along this axis."""
+    rows = np.moveaxis(np.asarray(x), axis, -1).reshape(-1, x.shape[axis])
+    count = max(_PIECE // rows.shape[1], 1)
+    return (rows[start : start + count].astype(np.float64) for start in range(0, len(rows), count))

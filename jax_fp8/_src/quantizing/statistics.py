@@ -4,13 +4,16 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_fp8.accuracy.weights import Weight
+from jax_fp8._src.quantizing.weights import Weight
 from jax_fp8.blocks import permuted
+
+# A sample is massive if its norm is so many times the median of at least so many samples.
+_MASSIVE, _LEAST_SAMPLES = 4, 128
 
 
 class Matrix(NamedTuple):
@@ -35,6 +38,30 @@ class Gram:
     columns: np.ndarray
     sums: np.ndarray
     samples: int = 0
+    # Samples wait here until there are enough to tell the massive ones from the ordinary.
+    waiting: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, samples: np.ndarray) -> None:
+        self.waiting.append(samples)
+        if sum(map(len, self.waiting)) >= _LEAST_SAMPLES:
+            self.finish()
+
+    def finish(self) -> None:
+        """A few tokens can be thousands of times the size of the rest, as a sequence's first is.
+
+        Rounding would cancel their errors at any cost to the others. So they add only to the
+        diagonal, which keeps the weights that they meet from taking up other errors.
+        """
+        if not self.waiting:
+            return
+        x, self.waiting = np.concatenate(self.waiting), []
+        norms = np.linalg.norm(x, axis=1)
+        limit = _MASSIVE * np.median(norms)
+        is_massive = norms > limit
+        ordinary, massive = x[~is_massive], x[is_massive] * (limit / norms[is_massive, None])
+        self.sums += ordinary.T @ ordinary
+        self.sums[np.diag_indices_from(self.sums)] += np.square(massive).sum(axis=0)
+        self.samples += len(ordinary)
 
 
 class Statistics:
@@ -80,18 +107,21 @@ class Statistics:
         if not is_finite.all():
             self.met_non_finite.add(weight)
             x = x[is_finite]
-        sums, count = x.T @ x, int(x.any(axis=1).sum())
+        x = x[np.einsum("sk,sk->s", x, x) > 0]
         for matrix in matrices:
             met = places[entries == matrix.entry]
             grams = self._grams[matrix]
-            gram = grams.get(met.tobytes()) or Gram(met, np.zeros_like(sums))
-            gram.sums += sums
-            gram.samples += count
-            grams[met.tobytes()] = gram
+            if met.tobytes() not in grams:
+                grams[met.tobytes()] = Gram(met, np.zeros((matrix.depth,) * 2, np.float32))
+            if len(x):
+                grams[met.tobytes()].add(x)
 
     def take(self, matrix: Matrix) -> Iterator[Gram]:
         """A Gram for each set of columns that met the same inputs, and no column in two."""
-        grams = [g for g in self._grams.pop(matrix).values() if 0 < g.sums.trace() < np.inf]
+        grams = list(self._grams.pop(matrix).values())
+        for gram in grams:
+            gram.finish()
+        grams = [gram for gram in grams if 0 < gram.sums.trace() < np.inf]
         if len(grams) <= 1:
             yield from grams
             return

@@ -13,10 +13,11 @@ from jax import Array, lax
 
 from jax_fp8 import compat, movement, moves
 from jax_fp8._src.ir.graph import Node, Var
-from jax_fp8.accuracy.weights import Weight
+from jax_fp8._src.quantizing.weights import Weight
 from jax_fp8.blocks import Blocks, Shape, inverse, other_axes, permuted
 from jax_fp8.formats import E4M3FN
 from jax_fp8.operand import Operand
+from jax_fp8.rewriter import collectives
 
 # The label of what is no part of the weight. A gather fills scales with it.
 _ELSEWHERE = 1
@@ -53,7 +54,7 @@ def labels_of(weight: Weight) -> Labels:
     return Labels(numbered(weight.contracting), numbered((*weight.stacks, *weight.kept)))
 
 
-def after_step(node: Node, made: Sequence[Made], arrays: Sequence[Any]) -> list[Made]:
+def after_step(node: Node, made: Sequence[Made], indices: Sequence[Any]) -> list[Made]:
     """What the outputs of a step that only moves elements are made of."""
     count, outputs = movement.data_count(node.eqn), [Made() for _ in node.outputs]
     for weight in dict.fromkeys(weight for each in made[:count] for weight in each):
@@ -63,8 +64,7 @@ def after_step(node: Node, made: Sequence[Made], arrays: Sequence[Any]) -> list[
         ]
         try:
             rows, columns = (
-                movement.move_elements(node.eqn, data, arrays[count:])
-                for data in zip(*parts, strict=True)
+                movement.move_elements(node.eqn, data, indices) for data in zip(*parts, strict=True)
             )
         except moves.NeedsWidening:
             continue
@@ -91,6 +91,15 @@ def of_shard(made: Made, local: Var, spec: Any) -> Made:
         for axes, size in zip(compat.padded_spec(spec, len(local.shape)), local.shape, strict=True)
     ]
     return _sliced(made, moves.DynamicSlice(starts, local.shape))
+
+
+def gathered(node: Node, made: Made) -> Made:
+    """After a tiled `all_gather`."""
+
+    def whole(x: Operand) -> Operand:
+        return collectives.all_gather(node.eqn, x)
+
+    return {weight: Labels(*map(whole, labels)) for weight, labels in made.items()}
 
 
 def grid_of(labels: Operand) -> Array:

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from jax_fp8.accuracy import on_host
-from jax_fp8.accuracy.rounding import Rounder
-from jax_fp8.accuracy.statistics import Gram
-from jax_fp8.accuracy.weights import Weight, placed_like
+from jax_fp8._src.quantizing import on_host
+from jax_fp8._src.quantizing.rounding import Rounder
+from jax_fp8._src.quantizing.statistics import Gram
+from jax_fp8._src.quantizing.weights import Weight, placed_like
 from jax_fp8.array import Fp8Array, stored_order
 from jax_fp8.blocks import permuted
 from jax_fp8.formats import F32
