@@ -154,7 +154,7 @@ UNTIED = weights(table=(100, D), w=(D, D), head=(D, 100))
     ids=["a router", "an adapter", "a head", "a matrix that mixes tokens"],
 )
 def test_a_tree_from_earlier_defaults_restores_by_its_own_paths(model, params, x, paths, tmp_path):
-    """As docs/accuracy.md spells it."""
+    """As docs/checkpoints.md spells it."""
     ocp = import_or_skip("orbax.checkpoint")
     params, nested = {"net": params}, lambda p, x: model(p["net"], x)
     stored = fp8.quantize_params(nested, params, x, where=lambda c: c.path[4:] in paths)
