@@ -57,7 +57,9 @@ class Model:
     def __init__(self, function: Callable[..., Any], params: Any, quantized: bool = False) -> None:
         self.params, self.quantized = params, quantized
         if quantized:
-            self.params = fp8.quantize_params(function, params, TOKENS[:1], 0, self.empty_cache(1))
+            # The head too, as llama.cpp's is.
+            inputs = TOKENS[:1], 0, self.empty_cache(1)
+            self.params = fp8.quantize_params(function, params, *inputs, where=lambda _: True)
             function = fp8.rewrite(function, strict=True)
         self.step = jax.jit(function, donate_argnums=3)
 

@@ -115,6 +115,24 @@ CASES = {
         {"filter": "convolution"},
     ),
     "pixels as integers": (lambda p, x: body(p, x / 255), MLP, lambda n: np.uint8(rows(n) > 0), {}),
+    "stacked coordinates": (
+        lambda p, t: body(p, jnp.stack([t * i for i in range(D)], -1)),
+        MLP,
+        lambda n: normal(0, (n,)),
+        {},
+    ),
+    "coordinates that are stacked under vmap": (
+        jax.vmap(lambda p, t: body(p, jnp.stack([t * i for i in range(D)])), (None, 0)),
+        MLP,
+        lambda n: normal(0, (n,)),
+        {},
+    ),
+    "a timestep's embedding": (
+        lambda p, t: body(p, jnp.sin(t[:, None] * jnp.arange(D))),
+        MLP,
+        lambda n: normal(0, (n,)),
+        {},
+    ),
     "dropout by integers": (dropped_out, MLP, rows, {}),
     "a norm over tokens and features": (group_normed, {"w": (D, D), "v": (D, D)}, rows, {}),
     "batched experts": (
@@ -146,6 +164,12 @@ CASES = {
         {**MLP, "head": (D, 20000)},
         rows,
         {"head": "vocabulary"},
+    ),
+    "a padded head": (
+        lambda p, ids: body(p, p["table"][ids]) @ p["head"],
+        {**LM, "head": (D, 128)},
+        ids,
+        {"table": "looked up", "head": "vocabulary"},
     ),
     "a head after a scan": (
         scanned,
@@ -281,6 +305,39 @@ def test_layers_that_mix_tokens():
     assert in_fp8(fp8.quantize_params(mixer, params, rows(16))) == {"w", "v"}
     seen = {dot.path: dot.attention for dot in seen_by_autocast(mixer, params, rows(16))}
     assert seen == {"w": False, "in": True, "out": True, "v": False}
+
+
+SERIES = {
+    "a layer of one input": lambda p, x: x[..., None] @ p["first"][:1],
+    "an outer product": lambda p, x: x[..., None] * p["first"][0],
+    "patches": lambda p, x: jnp.tile(x, 8).reshape(-1, 16, 8) @ p["first"],
+}
+
+
+@pytest.mark.parametrize("embedding", SERIES)
+def test_a_series_has_its_tokens_last_until_it_is_embedded(embedding):
+    def model(p, x):
+        return jnp.einsum("ts,bsd->btd", p["mix"], SERIES[embedding](p, x)) @ p["w"]
+
+    params = weights(first=(8, D), mix=(16, 16), w=(D, D))
+    seen = {dot.path: dot for dot in seen_by_autocast(model, params, normal(0, (3, 16)))}
+    assert seen["mix"].attention and is_layer(seen["w"])
+
+
+def test_a_masked_matrix_on_a_flattened_sequence_mixes_tokens():
+    def model(p, x):
+        return (x @ p["w"]).ravel() @ (p["mix"] * np.repeat(np.tri(4).T, D, 0))
+
+    seen = seen_by_autocast(model, weights(w=(D, D), mix=(4 * D, 4)), rows(4))
+    assert {dot.path: dot.attention for dot in seen} == {"w": False, "mix": True}
+
+
+def test_two_inputs_beside_the_parameters_make_no_layer():
+    params, square = weights(**MLP), normal(1, (D, D))
+    first, *rest = seen_by_autocast(lambda p, x, mask: body(p, mask @ x), params, rows(D), square)
+    assert first.attention and not first.path and all(map(is_layer, rest))
+    seen = seen_by_autocast(lambda p, w, x: x @ w + body(p, x), params, square, rows(D))
+    assert seen[0].path == "argument 1" and all(map(is_layer, seen))
 
 
 @pytest.mark.parametrize(

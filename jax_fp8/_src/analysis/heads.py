@@ -17,6 +17,8 @@ from jax_fp8.blocks import other_axes, permuted
 
 # Fewer rows are a table of segments or of types. Any language model has at least the larger count.
 _SMALLEST_VOCABULARY, _LARGE_VOCABULARY = 8, 1 << 14
+# Outputs for each input. A last layer that makes queries, keys and values has fewer.
+_WIDENING = 4
 _SUMS, _SCORING = having(Trait.ADDS), having(Trait.EXPONENTIAL | Trait.CHOOSES)
 _AFFINE = MOVES | having(Trait.SCALES | Trait.ADDS)
 
@@ -50,7 +52,9 @@ def find_heads(reading: Reading, uses: Mapping[Source, Uses]) -> set[Node]:
             is_head = width not in vectors or not _joins_a_residual(reading, node)
         else:
             is_deep = each.origins[1 - side].is_activation
-            is_head = is_large and (is_deep or _is_scored(reading, node))
+            # A head may be padded, or score another language than the table's.
+            is_wide = is_large or (bool(vocabularies) and width >= _WIDENING * factors.depth())
+            is_head = is_wide and (is_deep or _is_scored(reading, node))
         if is_head:
             heads.add(node)
     return heads

@@ -58,7 +58,8 @@ class Operands(NamedTuple):
         """
         data, factors = self.origins[1 - self.side], self.factors
         summed = permuted(data.axes, factors.contracted(1 - self.side))
-        is_input = len(data.axes) == 2 and summed == (Kind.LIKELY_TOKENS,) and bool(data.views)
+        is_guess = summed in ((Kind.LIKELY_TOKENS,), (Kind.UNKNOWN,))
+        is_input = len(data.axes) == 2 and is_guess and bool(data.views)
         is_stored = all(x.altered_by is None and not x.source.is_constant for x in self.weights)
         resizes = factors.width(self.side) != factors.depth()
         return is_input and self.choice.is_certain and bool(self.weights) and is_stored and resizes
@@ -73,11 +74,20 @@ class Operands(NamedTuple):
         weight, data = self.origins[self.side], self.origins[1 - self.side]
         is_computed = not weight.views or any(view.altered_by for view in weight.views)
         matrix = (*self.factors.contracted(self.side), *self.factors.free(self.side))
-        if is_computed and Kind.TOKENS in permuted(weight.axes, matrix):
+        contracted = self.factors.contracted(1 - self.side)
+        summed = permuted(data.axes, contracted)
+        # Such a matrix may be a mask's work, and what was flattened may hold a whole sequence.
+        if is_computed and (
+            Kind.TOKENS in permuted(weight.axes, matrix) or Kind.FLATTENED in summed
+        ):
             return True
-        summed = permuted(data.axes, self.factors.contracted(1 - self.side))
-        is_blank = not any(summed) and (data.is_constant or self.factors.depth() == 1)
-        return not (has_features(summed) or is_blank or self.has_token_columns)
+        if has_features(summed) or self.has_token_columns:
+            return False
+        if any(summed):
+            return True
+        # Nothing is known of the axis. Inputs that are stacked along their last are features.
+        is_stacked_input = not data.is_activation and len(data.axes) - 1 in contracted
+        return not (is_stacked_input or data.is_constant or self.factors.depth() == 1)
 
 
 @dataclass
@@ -100,13 +110,19 @@ def read_operands(program: Program) -> Reading:
             held = (x.source for x in each.weights if x.source.is_held or x.source.is_constant)
             evidence.containers.update(x.argument for x in held if x not in evidence.data)
 
-    as_weights = {view.source for each in layers for view in each.weights}
-    evidence.data = {x for x in evidence.data & as_weights if not evidence.is_parameter(x)}
+    # What was taken for data may be a misread weight. It stays data if it was read both ways, or
+    # if a parameter multiplies it.
+    shown = {view.source for each in layers for view in each.weights}
+    for each in layers:
+        if any(evidence.is_parameter(view.source) for view in each.weights):
+            shown.update(sources_of(each.origins[1 - each.side]))
+    data = {x for x in evidence.data & shown if not evidence.is_parameter(x)}
+    evidence.data = set(data)
     if all(
         _choose(first, node, x.factors, x.origins) == x.choice for node, x in first.dots.items()
     ):
         return first
-    evidence.data &= as_weights
+    evidence.data = data
     return _Pass(Reading(program, evidence)).run()
 
 
@@ -260,6 +276,8 @@ def _result_axes(operands: Operands) -> list[Kind]:
         may_be_keys = contracts_last_axis(factors, side, given[side])
         is_certain = operands.choice.is_certain and not may_be_keys
         free[side] = (Kind.FEATURES if is_certain else Kind.LIKELY_FEATURES,) * len(free[side])
+        if operands.choice.is_certain:
+            free[1 - side] = token_axes.beside_features(free[1 - side])
     elif has_features(free[1 - side]):
         # The features pass through, and new tokens take the place of those that were summed.
         free[side] = (Kind.TOKENS,) * len(free[side])

@@ -65,6 +65,10 @@ class Evidence:
         if len(candidates) == 1:
             choice = self._between_arrays(factors, origins)
             return choice if choice.weight == candidates[0] else Choice(candidates[0])
+        has_fp8 = any(is_fp8(x.dtype) for each in origins for x in sources_of(each))
+        if self.containers and not has_fp8 and all(map(self._is_bare_input, origins)):
+            # As in `f(params, x, mask)`: the weights are elsewhere, so `mask @ x` has none.
+            return Choice(None)
         return self._between_arrays(factors, origins)
 
     def _between_arrays(self, factors: Factors, origins: Sequence[Origin]) -> Choice:
@@ -79,8 +83,9 @@ class Evidence:
         known = [bool(each) and all(map(self.is_parameter, each)) for each in (lhs, rhs)]
         if known[LHS] != known[RHS]:
             return Choice(known.index(True), True)
-        for side, inputs, weights in (LHS, rhs, lhs), (RHS, lhs, rhs):
-            if self._is_passed_as_data(inputs, weights):
+        for side, weights in (LHS, lhs), (RHS, rhs):
+            is_contained = any(each.is_held or each.is_constant for each in weights)
+            if is_contained and self._is_bare_input(origins[1 - side]):
                 return Choice(side, True)
 
         # A layer contracts its input's features, and its weight's may lie either way.
@@ -104,11 +109,12 @@ class Evidence:
     def _comes_first(self, source: Source) -> bool:
         return self.is_parameter(source) or source.argument == self._first
 
-    def _is_passed_as_data(self, sources: Sequence[Source], weights: Sequence[Source]) -> bool:
-        """As the `x` of `f(params, x)` is, if the weight is in a container or is closed over."""
-        is_bare = not any(each.is_held or each.is_constant for each in sources)
-        is_later = bool(sources) and not any(map(self._comes_first, sources))
-        return is_bare and is_later and any(each.is_held or each.is_constant for each in weights)
+    def _is_bare_input(self, origin: Origin) -> bool:
+        """As the `x` of `f(params, x)` is: in no container, and after the first matrix."""
+        sources = sources_of(origin)
+        return bool(sources) and not any(
+            each.is_held or each.is_constant or self._comes_first(each) for each in sources
+        )
 
     def _likeness(self, origin: Origin) -> tuple[int, ...]:
         sources = sources_of(origin)

@@ -54,6 +54,12 @@ def by_convention(shape: Shape) -> Axes:
     return features_along(shape, len(shape) - 1)
 
 
+def beside_features(axes: Axes) -> Axes:
+    """Once the features are known to lie elsewhere, an axis that might have held them does not."""
+    guesses = Kind.LIKELY_FEATURES, Kind.FLATTENED
+    return tuple(Kind.LIKELY_TOKENS if kind in guesses else kind for kind in axes)
+
+
 def joined(all_axes: Sequence[Axes]) -> Axes:
     first = all_axes[0]
     return first if all_axes.count(first) == len(all_axes) else tuple(map(max, *all_axes))
@@ -66,7 +72,17 @@ def after_step(node: Node, inputs: Sequence[Axes], shape: Shape) -> Axes:
     if rule := _RULES.get(node.name):
         return of_shape(shape, rule(node, inputs))
     alike = [axes for axes in inputs if len(axes) == len(shape)]
-    return joined(alike) if alike else by_convention(shape)
+    if not alike:
+        return by_convention(shape)
+    axes = joined(alike)
+    # An outer product, such as `x[..., None] * frequencies`, gives each entry features of its own.
+    if _count_features(axes) > max(map(_count_features, alike)) > 0 and axes[-1] in _FEATURES:
+        return (*beside_features(axes[:-1]), axes[-1])
+    return axes
+
+
+def _count_features(axes: Axes) -> int:
+    return sum(kind in _FEATURES for kind in axes)
 
 
 def _reshape(node: Node, inputs: Sequence[Axes]) -> Sequence[Kind]:
