@@ -131,8 +131,8 @@ def test_a_cache_has_its_cost_and_is_ranked(step):
     assert result.error == expected(params8["loud"], "keys", "values") and result.error > 0.1
     assert [(each.path, each.error) for each in result.weights] == [
         ("cache keys", expected(PARAMS["loud"], "keys")),
-        ("loud", expected(params8["loud"])),
         ("cache values", expected(PARAMS["loud"], "values")),
+        ("loud", expected(params8["loud"])),
     ]
     alone = fp8.compare(step, PARAMS, PARAMS, X, cache)
     assert alone.error == expected(PARAMS["loud"], "keys", "values")
