@@ -19,12 +19,13 @@ from jax_fp8._src.ir.tracing import trace
 from jax_fp8.array import is_fp8_array
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter import inventory
+from jax_fp8.rewriter import inventory, runners
 from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
 from jax_fp8.rewriter.interpreter import graph_for, interpret_graph
 from jax_fp8.rewriter.report import DotReport, Report, Widening
 from jax_fp8.rewriter.settings import Casting, DotInfo, Settings
 from jax_fp8.rewriter.work import counted_steps, heavy_steps
+from jax_fp8.tuning import forecast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,12 +105,14 @@ def explain(
     *,
     where: Callable[[DotInfo], bool] | None = None,
     mix_tokens: bool = False,
+    device: str | None = None,
 ) -> Callable[..., Report]:
     """Reports what `rewrite`, or `autocast` with `recipe`, does to each dot and each weight.
 
-    Nothing runs.
+    Nothing runs. With a `device`, such as "H100", it describes that GPU from any machine.
     """
     casting = None if recipe is None else _casting(recipe, where, mix_tokens)
+    gpu = None if device is None else forecast.named(device)
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         dots: list[DotReport] = []
@@ -119,10 +122,14 @@ def explain(
         graph = graph_for(rules, traced.jaxpr)
         # These read the graph as it was written, before the walk changes it.
         roles = Roles(Program(graph, arguments_of(traced, args, kwargs)))
-        settings = Settings(casting=casting, report=dots, widenings=widenings, roles=roles.dots)
+        settings = Settings(
+            casting=casting, report=dots, widenings=widenings, gpu=gpu, roles=roles.dots
+        )
         weights, heavy = tuple(inventory.weights(settings, roles)), heavy_steps(graph)
         has_while = any(node.name == "while" for node, _ in counted_steps(graph))
         jax.eval_shape(functools.partial(interpret_graph, rules, settings, graph), traced.args)
-        return Report(tuple(dots), tuple(widenings), weights, tuple(heavy), has_while)
+        described = gpu or runners.local_gpu()
+        name = described.name if described else None
+        return Report(tuple(dots), tuple(widenings), weights, tuple(heavy), has_while, name)
 
     return explained

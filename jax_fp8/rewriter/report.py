@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from jax_fp8.tables import Row, Table, as_html, as_text
+from jax_fp8.tuning.forecast import is_on_fp8_cores
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class DotReport:
     kernel: str | None = None
     # Over every step of the loops around it.
     multiply_adds: int = 0
+    # On a GPU: whether FP8 tensor cores multiply it, and the kernels that `tune` would try.
+    fp8_cores: bool = False
+    candidates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Report:
     heavy_steps: tuple[HeavyStep, ...] = ()
     # Whether a loop's length is known only as it runs, and so was counted as one.
     has_while: bool = False
+    # The GPU that it describes, if any.
+    device: str | None = None
 
     @property
     def weight_bytes(self) -> int:
@@ -91,6 +97,11 @@ class Report:
         """Of the multiply-adds."""
         return self._share_of(dot for dot in self.dots if dot.kernel)
 
+    @property
+    def fp8_core_share(self) -> float:
+        """Of the multiply-adds."""
+        return self._share_of(dot for dot in self.dots if dot.fp8_cores)
+
     def _share_of(self, steps: Iterable[DotReport | HeavyStep]) -> float:
         return sum(step.multiply_adds or 0 for step in steps) / max(self.multiply_adds, 1)
 
@@ -106,8 +117,18 @@ class Report:
         return [
             f"{_percent(self.fp8_share)} of {_count(self.weight_bytes)}B of weights are in FP8",
             work,
+            *([self._on_gpu()] if self.device else []),
             f"{len(fused)} of {len(self.dots)} dots fused",
         ]
+
+    def _on_gpu(self) -> str:
+        line = f"On {self.device}, {_percent(self.fp8_core_share)} use FP8 tensor cores"
+        others = [dot for dot in self.dots if not dot.fp8_cores]
+        added = self._share_of(dot for dot in others if any(map(is_on_fp8_cores, dot.candidates)))
+        tried = self._share_of(dot for dot in self.dots if dot.candidates)
+        if tried:
+            line += f"; `tune` would try kernels on {_percent(tried)}"
+        return f"{line}, and could add {_percent(added)} to those cores" if added else line
 
     def _dot_table(self) -> Table:
         rows = []
@@ -115,7 +136,8 @@ class Report:
             dot = dots[0]
             scales = zip(("lhs", "rhs"), dot.scales, strict=True)
             notes = {
-                "kernel": dot.kernel or "XLA",
+                "kernel": (dot.kernel or "XLA")
+                + (", on FP8 tensor cores" if dot.fp8_cores else ""),
                 "name": name,
                 "scales": "; ".join(f"{side} {scale}" for side, scale in scales if scale),
                 "epilogue": " ".join(dot.epilogue),

@@ -22,9 +22,9 @@ from jax_fp8.primitives.row_groups import GroupGemmArgs
 from jax_fp8.primitives.straight_through import format_of
 from jax_fp8.rewriter import work
 from jax_fp8.rewriter.report import DotReport, Widening
+from jax_fp8.rewriter.runners import runner_of
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value
-from jax_fp8.tuning import advice
 
 _NO_FP8 = "neither operand is FP8; quantize the weight with quantize_params, or use autocast"
 CLOSED_OVER = "the function closes over it; pass it as an argument, for quantize_params to find"
@@ -73,21 +73,6 @@ def _describe_scale(operand: Operand) -> str | None:
     return f"{short_name(scales.values.dtype)}{list(scales.values.shape)}{blocks}"
 
 
-def _platform() -> str:
-    client = jax.devices()[0].client
-    return "cuda" if "cuda" in client.platform_version.lower() else client.platform
-
-
-def _no_kernel() -> str:
-    return f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
-
-
-def _why_xla(op: Gemm, args: GemmArgs) -> str:
-    reason = _no_kernel()
-    hint = advice.on_call(op, args) if _platform() == "cuda" else ""
-    return f"{reason}: {hint}" if hint else reason
-
-
 def note_fused(settings: Settings, node: Node, operands: Sequence[Operand], note: str) -> Recorder:
     """Keeps the dot's place in the report, and returns what completes the entry."""
     report = settings.report
@@ -99,16 +84,13 @@ def note_fused(settings: Settings, node: Node, operands: Sequence[Operand], note
     def record(op: Gemm, args: GemmArgs) -> None:
         steps = [step[0] for step in op.epilogue.steps]
         steps += ["absmax" for result in op.epilogue.results if result.absmax]
-        kernel, reason = op.kernel(_platform(), args), note
-        if kernel is None and not reason:
-            reason = _why_xla(op, args)
+        runner = runner_of(op, args, settings.gpu)
         report[position] = dataclasses.replace(
             report[position],
             fused=True,
-            reason=reason,
             scales=tuple(map(_describe_scale, operands)),
             epilogue=tuple(steps),
-            kernel=kernel,
+            **runner._replace(reason=note or runner.reason)._asdict(),
         )
 
     return record
@@ -144,7 +126,7 @@ def note_attention(
     scores = (*args.query.shape[:-1], args.key.shape[-2])
     weights = jax.ShapeDtypeStruct(scores, F32)
     steps = (*(step.op for step in op.scores.steps), "softmax")
-    kernel = op.kernel(_platform(), args)
+    runner = runner_of(op, args, settings.gpu)
     products = (args.query, args.key, steps), (weights, args.value, ())
     for node, (rows, vectors, epilogue), loss in zip(dots, products, losses, strict=True):
         count = size_of((*scores, vectors.shape[-1]))
@@ -154,10 +136,9 @@ def note_attention(
             entry = dataclasses.replace(
                 _describe(settings, node, (rows, vectors), count),
                 fused=True,
-                reason="" if kernel else _no_kernel(),
                 scales=(None, _describe_scale(vectors)),
                 epilogue=epilogue,
-                kernel=kernel,
+                **runner._asdict(),
             )
             settings.report.append(entry)
 
@@ -168,18 +149,17 @@ def note_expert_gradient(
     if settings.report is None:
         return
     quantized = jax.eval_shape(op.quantized, args)
-    kernel, count = op.gemm.kernel(_platform(), quantized), (*args.lhs.shape, args.rhs.shape[1])
+    count = *args.lhs.shape, args.rhs.shape[1]
     entry = dataclasses.replace(
         _describe(settings, node, quantized.operands, size_of(count)),
         fused=True,
-        reason="" if kernel else _no_kernel(),
         scales=tuple(
             None
             if x.scale is None
             else f"{short_name(x.scale.dtype)}{list(x.scale.shape)} by group"
             for x in quantized.operands
         ),
-        kernel=kernel,
+        **runner_of(op.gemm, quantized, settings.gpu)._asdict(),
     )
     settings.report.append(entry)
 

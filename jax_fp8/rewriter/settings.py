@@ -12,6 +12,7 @@ from jax_fp8._src.ir.program import Program
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.report import DotReport, Widening
 from jax_fp8.rewriter.work import counted_steps, times_run
+from jax_fp8.tuning.forecast import Gpu
 
 ShapePair = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -60,6 +61,8 @@ class Settings:
     # Where `explain` collects what the walk finds.
     report: list[DotReport] | None = None
     widenings: list[Widening] | None = None
+    # The GPU that it describes in place of this machine.
+    gpu: Gpu | None = None
 
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False

@@ -12,10 +12,9 @@ _TUNE = "`python -m jax_fp8 tune`"
 
 def local_gpu() -> Gpu | None:
     try:
-        _, architecture, multiprocessors = backend.devices()[0]
+        return Gpu(*backend.devices()[0])
     except (RuntimeError, IndexError):
         return None
-    return Gpu(architecture, multiprocessors)
 
 
 def _tunable_gpu() -> Gpu | None:
@@ -46,17 +45,17 @@ def before_tune(found: list[Candidate]) -> str:
     return names and f"{_TUNE} would use {names} here if it is right and faster"
 
 
-def on_call(op: KernelOp, args: Any) -> str:
-    """For a call that no kernel serves on this GPU. Empty if `tune` has no bearing on it."""
+def on_call(op: KernelOp, args: Any) -> tuple[list[Candidate], str]:
+    """For a call that no kernel serves on this GPU: what `tune` has yet to try, and a remark."""
     gpu, saved = _tunable_gpu(), cuda.saved_verdict()
     found = candidates(gpu, op, args) if gpu else []
     if isinstance(saved, str):
-        return f"{saved}, and {before_tune(found)}" if found else ""
+        return found, f"{saved}, and {before_tune(found)}" if found else ""
     findings = {each.shape_class: each for each in saved.findings}
     for candidate in found:
         finding = findings.get(candidate.shape_class)
         if finding and finding.fault:
-            return f"{_TUNE} found a fault in `{candidate.name}` ({finding.fault})"
+            return [], f"{_TUNE} found a fault in `{candidate.name}` ({finding.fault})"
         if finding and not finding.won:
-            return f"{_TUNE} measured `{candidate.name}` at {finding.speed:.2f} times its speed"
-    return ""
+            return [], f"{_TUNE} measured `{candidate.name}` at {finding.speed:.2f} times its speed"
+    return [], ""

@@ -19,19 +19,23 @@ from jax_fp8.tuning.trials import TRIALS
 
 
 class Gpu(NamedTuple):
+    name: str
     architecture: int  # The compute capability times ten.
     multiprocessors: int
 
 
 GPUS = {
-    "A100": Gpu(80, 108),
-    "A10": Gpu(86, 72),
-    "L4": Gpu(89, 58),
-    "L40S": Gpu(89, 142),
-    "H100": Gpu(90, 132),
-    "H200": Gpu(90, 132),
-    "GH200": Gpu(90, 132),
-    "B200": Gpu(100, 148),
+    gpu.name: gpu
+    for gpu in (
+        Gpu("A100", 80, 108),
+        Gpu("A10", 86, 72),
+        Gpu("L4", 89, 58),
+        Gpu("L40S", 89, 142),
+        Gpu("H100", 90, 132),
+        Gpu("H200", 90, 132),
+        Gpu("GH200", 90, 132),
+        Gpu("B200", 100, 148),
+    )
 }
 
 
@@ -55,7 +59,8 @@ def is_on_fp8_cores(kernel: str) -> bool:
 
 @functools.cache
 def tried_classes(gpu: Gpu) -> set[str]:
-    return {each for trial in TRIALS if (each := trial.shape_class(*gpu))}
+    classes = (trial.shape_class(gpu.architecture, gpu.multiprocessors) for trial in TRIALS)
+    return set(filter(None, classes))
 
 
 def candidates(gpu: Gpu, op: KernelOp, args: Any) -> list[Candidate]:
@@ -63,7 +68,7 @@ def candidates(gpu: Gpu, op: KernelOp, args: Any) -> list[Candidate]:
         cudnn = Candidate(cudnn_attention.KERNEL, cudnn_attention.SHAPE_CLASS)
         return [cudnn] if op.suits_cudnn(args) else []
     choices = (*HOPPER_ONLY, "mma") if gpu.architecture == 90 else ("mma",)
-    plans = [plan(op, args, choice, *gpu) for choice in choices]
+    plans = [plan(op, args, choice, gpu.architecture, gpu.multiprocessors) for choice in choices]
     tried = [each for each in plans if each.get("class") in tried_classes(gpu)]
     return list(dict.fromkeys(Candidate(each["name"], each["class"]) for each in tried))
 

@@ -14,7 +14,7 @@ import jax_fp8 as fp8
 from jax_fp8 import cuda, verdict
 from jax_fp8.__main__ import main
 from jax_fp8._native import cuda as backend
-from jax_fp8.rewriter import reporting
+from jax_fp8.rewriter import runners
 from jax_fp8.tuning import advice, command
 from jax_fp8.tuning.process import Child
 from jax_fp8.tuning.steps import Decoding, Sizes, Training
@@ -243,7 +243,7 @@ def test_the_faster_of_two_families_is_used(gpu):
 
 
 def test_explain_says_what_tune_could_gain_or_what_it_found(gpu, monkeypatch):
-    monkeypatch.setattr(reporting, "_platform", lambda: "cuda")
+    monkeypatch.setattr(runners, "_platform", lambda: "cuda")
 
     def reason(n=4096):
         def layer(x, codes, scale):

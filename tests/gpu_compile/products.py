@@ -204,3 +204,25 @@ def test_other_conversions_and_reductions_keep_only_scales(gpu):
 )
 def test_a_cast_to_fp8_survives(use):
     assert "f8e4m3fn[" in compile_for("A100", use, wide(512, 512, dtype=F32)).text
+
+
+@on_each_gpu
+@pytest.mark.parametrize("rows", [1, 16, M])
+@pytest.mark.parametrize(
+    ("lhs", "rhs", "precision"),
+    [
+        ([ROWS], [ROWS], None),
+        ([ROWS], [ROWS], "high"),
+        (BF16, [ROWS], None),
+        ([TILES], [BLOCKS], None),
+        (MXFP8, MXFP8, None),
+    ],
+    ids=["rows", "promoted", "bf16", "blocks", "mxfp8"],
+)
+def test_explain_knows_which_products_use_fp8_tensor_cores(gpu, rows, lhs, rhs, precision):
+    product, args = functools.partial(linear, precision=precision), operands(lhs, rhs, rows)
+    compiled = compile_for(gpu, product, *args)
+    # Before Blackwell, XLA's scaled dot widens its operands in registers.
+    widens = gpu != "B200" and any(each.runner == "scaled-dot" for each in compiled.products)
+    (dot,) = fp8.explain(product, device=gpu)(*args).dots
+    assert dot.fp8_cores == (compiled.types == {"fp8"} and not widens)
