@@ -11,16 +11,14 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import jax
-import numpy as np
 
 from jax_fp8 import verdict
 from jax_fp8._native import cuda as _backend
-from jax_fp8.request import Request
 
-R = TypeVar("R", bound=Request)
+TARGETS = frozenset(_backend.handlers())
 
 # The classes in which cuBLASLt was right and faster than XLA on Hopper, where alone it is planned.
 WITHOUT_A_VERDICT: tuple[str, ...] = ()
@@ -64,15 +62,15 @@ def uses(shape_class: str) -> bool:
     return shape_class in winners() if choice == "auto" else shape_class.startswith(f"{choice}:")
 
 
-def kernel_for(request: Request) -> str | None:
-    """The name of the kernel that serves `request`, or None if XLA's lowering should.
+def kernel_for(call: tuple[Any, ...]) -> str | None:
+    """The name of the kernel that serves a described `Request`, or None if XLA's lowering should.
 
     This compiles the kernel. If that or the GPU fails, a family named in `JAX_FP8_CUDA` raises
     RuntimeError, and `auto` warns once.
     """
     global _warned
     try:
-        prepared = _backend.prepare(request.describe(), _ordinal())
+        prepared = _backend.prepare(call, _ordinal())
     except RuntimeError as error:
         choice = _backend.choice()
         if choice != "auto":
@@ -84,15 +82,10 @@ def kernel_for(request: Request) -> str | None:
     return prepared and prepared[0]
 
 
-def pinned(request: R) -> R:
-    """A request that has a kernel, with that kernel's family and a last result for its workspace.
-
-    A compiled program then runs the same kernel whatever becomes of `JAX_FP8_CUDA`.
-    """
-    name, workspace_bytes = _backend.prepare(request.describe(), _ordinal())
-    workspace = [jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)] if workspace_bytes else []
-    attributes = {**request.attributes, "family": name.partition(" ")[0]}
-    return request._replace(results=(*request.results, *workspace), attributes=attributes)
+def family_for(call: tuple[Any, ...]) -> tuple[str, int]:
+    """For a call that has a kernel: that kernel's family, and the bytes of its workspace."""
+    name, workspace_bytes = _backend.prepare(call, _ordinal())
+    return name.partition(" ")[0], workspace_bytes
 
 
 def has_cublaslt() -> bool:
@@ -175,25 +168,17 @@ def _cache_folder() -> str:
     return os.environ.get("JAX_FP8_CUDA_CACHE", os.path.join(home, "jax_fp8", "cuda"))
 
 
-def _loaded(*names: str) -> str | None:
-    for name in names:
+def _find_cublas() -> str:
+    """Only the plugin's own, which suits its CUDA and holds no further memory."""
+    for name in "libcublasLt.so.13", "libcublasLt.so.12":
         with contextlib.suppress(OSError):
             ctypes.CDLL(name, os.RTLD_NOLOAD)
             return name
-    return None
-
-
-def _find_cublas() -> str:
-    if name := _loaded("libcublasLt.so.13", "libcublasLt.so.12"):
-        return name
     raise RuntimeError("cuBLASLt is missing: JAX's CUDA plugin has not loaded it")
 
 
 def _find_nvrtc() -> str:
-    """The one that JAX's plugin loaded, which suits its CUDA; or else a toolkit's."""
-    # Where both are installed the plugin loads both, and every driver runs the older one's code.
-    if name := _loaded("libnvrtc.so.12", "libnvrtc.so.13"):
-        return name
+    """The one that JAX's plugin has loaded, or else a package's or a toolkit's."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -201,6 +186,5 @@ def _find_nvrtc() -> str:
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise RuntimeError(
-            "NVRTC is missing; it comes with jax[cuda12] and with jax[cuda13], "
-            f"and the cuda-pathfinder package finds a toolkit's ({cause})"
+            f"NVRTC was not found; install jax_fp8[cuda], or jax_fp8[cuda12] ({cause})"
         ) from None

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jax_fp8 import _native, cuda, request
+from jax_fp8 import _native, cuda
+from jax_fp8.request import Request as Request
 
 GEMM = "jax_fp8_gemm"
 REDUCE = "jax_fp8_reduce"
@@ -14,7 +15,6 @@ QUANTIZE = "jax_fp8_quantize"
 ATTENTION = "jax_fp8_attention"
 WRITE = "jax_fp8_write"
 TARGETS = (GEMM, REDUCE, QUANTIZE, ATTENTION, WRITE)
-_CUDA_TARGETS = (GEMM, REDUCE, QUANTIZE)
 
 VERSION: int = _native.CONTRACT_VERSION
 MAX_RANK: int = _native.MAX_RANK
@@ -48,19 +48,3 @@ def register() -> None:
 def int_array(values: Sequence[int | None]) -> np.ndarray:
     """An attribute of axes or block sizes. None, a whole axis, becomes 0."""
     return np.array([value or 0 for value in values], np.int64)
-
-
-class Request(request.Request):
-    """A call to a target, without its data."""
-
-    def fits(self) -> bool:
-        return all(each.ndim <= MAX_RANK for each in (*self.operands, *self.results))
-
-    def kernel(self, platform: str | None) -> str | None:
-        """The kernel that would run on `platform`, or None if it has none for this call."""
-        if not self.fits():
-            return None
-        if platform == "cpu":
-            return _native.cpu_kernel_for(self.describe())
-        has_kernels = platform == "cuda" and self.target in _CUDA_TARGETS
-        return cuda.kernel_for(self) if has_kernels else None

@@ -6,7 +6,6 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 # A kernel must be this much faster. That is past the noise, and pays for the fusions with its
 # neighbours that XLA cannot make around a call.
@@ -65,20 +64,16 @@ class NoVerdict(Exception):
     """Its message says why not."""
 
 
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
 def path_for(folder: Path, machine: Machine) -> Path:
     """Machines that share a folder keep a file each."""
-    return folder / f"{_digest(vars(machine))[:16]}.json"
+    digest = hashlib.sha256(json.dumps(vars(machine), sort_keys=True).encode()).hexdigest()
+    return folder / f"{digest[:16]}.json"
 
 
 def save(folder: Path, verdict: Verdict) -> Path:
-    content = dataclasses.asdict(verdict)
     path = path_for(folder, verdict.machine)
     partial = path.with_suffix(f".{os.getpid()}")
-    partial.write_text(json.dumps({**content, "checksum": _digest(content)}, indent=1), "utf-8")
+    partial.write_text(json.dumps(dataclasses.asdict(verdict), indent=1), "utf-8")
     return partial.replace(path)
 
 
@@ -86,11 +81,9 @@ def _read(path: Path) -> Verdict | None:
     """None if the file is damaged."""
     try:
         content = json.loads(path.read_bytes())
-        if content.pop("checksum") != _digest(content):
-            return None
         findings = tuple(Finding(**each) for each in content["findings"])
         return Verdict(Machine(**content["machine"]), findings)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+    except (OSError, ValueError, TypeError, KeyError):
         return None
 
 

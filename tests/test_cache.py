@@ -585,7 +585,7 @@ def test_an_nnx_module_keeps_its_cache():
 
 
 @pytest.mark.parametrize("kind", ["cache", "bf16", "bare FP8"])
-def test_an_export_needs_the_newer_targets_only_for_a_cache(kind):
+def test_an_export_writes_and_attends_on_the_kernels(kind):
     def step(cache, x, weight):
         cache = write(cache, (x @ weight).astype(cache.dtype), 3)
         return attend(x, cache.astype(F32), cache.astype(F32), 3), cache
@@ -594,12 +594,11 @@ def test_an_export_needs_the_newer_targets_only_for_a_cache(kind):
     cache = {"cache": fp8.quantize_cache(wide), "bf16": wide.astype(BF16)}.get(kind)
     cache = wide.astype(E4M3FN) if cache is None else cache
     args = cache, normal(1, (B, 1, H, D)), random_fp8(2, (D, D))
-    targets = fp8.ffi.TARGETS if kind == "cache" else [fp8.ffi.GEMM]
-    allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
+    allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, fp8.ffi.TARGETS))
     function = jax.jit(fp8.rewrite(step, strict=True))
     saved = jax.export.export(function, disabled_checks=allowed)(*args).serialize()
     exported = jax.export.deserialize(saved)
-    assert ("jax_fp8_attention" in exported.mlir_module()) == (kind == "cache")
+    assert all(name in exported.mlir_module() for name in (fp8.ffi.ATTENTION, fp8.ffi.WRITE))
     actual, expected = exported.call(*args), function(*args)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     np.testing.assert_allclose(actual[0], expected[0], atol=1e-5)

@@ -55,9 +55,6 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
     precision: lax.Precision = lax.Precision.DEFAULT
     # Whether the logsumexp of each row's scores is a second result.
     gives_logsumexp: bool = False
-    # An export must allow each target by name. A program that asks for neither a cache nor this
-    # op may know only of the products' target.
-    in_exports: bool = True
     # What the model wrote for the first product's result. Only an accelerator rounds to it.
     score_dtype: np.dtype = F32
 
@@ -117,13 +114,7 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
         is_lone_gpu = device.is_alone and cuda.serves(device.capability)
         if is_lone_gpu and self.kernel("cuda", args):
             return [cudnn_attention.attend(self.scores, *args)]
-        if self.in_exports or not device.is_exporting or device.is_accelerator:
-            return super().on_device(device, args)
-
-        def multiply(op: Gemm, operands: GemmArgs) -> Sequence[Array]:
-            return (op.on_device if operands.rhs.is_fp8 else op.default)(device, operands)
-
-        return self._in_steps(multiply, args, F32)
+        return super().on_device(device, args)
 
     def _in_steps(
         self, multiply: Multiply, args: AttentionArgs, weight_dtype: Any, score_dtype: Any = F32

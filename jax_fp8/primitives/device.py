@@ -37,7 +37,6 @@ class Device:
     takes_scaled_dot: bool = False
     # `jax.export` refuses a layout constraint, and XLA gathers a sharded array to meet one.
     takes_layouts: bool = False
-    is_exporting: bool = False
     # ROCm's name for the chip, such as gfx942.
     chip: str | None = None
 
@@ -45,7 +44,7 @@ class Device:
     def of(cls, platform: str | None, context: mlir.LoweringRuleContext) -> "Device":
         module = context.module_context
         if module.lowering_parameters.for_export:
-            return cls(platform, is_exporting=True)
+            return cls(platform)
         if platform not in GPUS:
             return cls(platform, takes_layouts=True)
         axes = module.axis_context

@@ -33,7 +33,7 @@ class Call(NamedTuple):
     def run(self, platform: str | None) -> Sequence[Array]:
         request = self.request()
         if platform == "cuda":
-            request = cuda.pinned(request)
+            request = request.pinned()
         aliases = {0: 0} if self.in_place else None
         function = jax.ffi.ffi_call(self.target, request.results, input_output_aliases=aliases)
         return self.finish(function(*self.operands, **request.attributes)[: len(self.results)])

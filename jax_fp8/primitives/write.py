@@ -37,8 +37,6 @@ class Write(KernelOp[WriteArgs], name="fp8_write"):
 
     axes: tuple[int, ...]
     all_fit: bool
-    # As `Attention.in_exports`.
-    in_exports: bool = True
 
     def result_avals(self, args: WriteArgs) -> list[Any]:
         return [jax.typeof(args.array).update(weak_type=False)]
@@ -54,11 +52,6 @@ class Write(KernelOp[WriteArgs], name="fp8_write"):
             return self.reference(device.platform, args)
         # XLA would write in the layout that a later dot prefers, and transpose there and back.
         return [device.row_major(self._by_xla(args))]
-
-    def on_device(self, device: Device, args: WriteArgs) -> Sequence[Array]:
-        if device.is_exporting and not self.in_exports:
-            return self.default(device, args)
-        return super().on_device(device, args)
 
     def _by_xla(self, args: WriteArgs) -> Array:
         array, update, starts = args

@@ -203,7 +203,6 @@ def fuse(settings: Settings, step: Step) -> list[Array]:
         precision,
         gives_logsumexp=pattern.zeroes_empty_rows,
         score_dtype=pattern.dots[0].output.dtype,
-        in_exports=any(each.provenance.cache for each in step.inputs),
     )
     reporting.note_attention(settings, pattern.dots, op, args, (key_loss, value_loss))
 

@@ -115,8 +115,8 @@ def _windows(step: Step) -> Windows:
     return windows if entry is None else windows.in_entry(entry.position)
 
 
-def _written(array: Array, update: Array, windows: Windows, is_cache: bool = False) -> Array:
-    op = Write(windows.axes, windows.all_fit, in_exports=is_cache)
+def _written(array: Array, update: Array, windows: Windows) -> Array:
+    op = Write(windows.axes, windows.all_fit)
     return op.bind(WriteArgs(array, update, windows.starts))[0]
 
 
@@ -137,7 +137,7 @@ def _write_vectors(step: Step, form: CacheForm) -> Operand | Entry:
     old = as_cache(target, form) if entry is None else entry.stack
     assert old.scale is not None and new.scale is not None
     written = old.replace(
-        data=_written(old.data, new.data, windows, is_cache=True),
-        scale=_written(old.scale, new.scale, windows, is_cache=True),
+        data=_written(old.data, new.data, windows),
+        scale=_written(old.scale, new.scale, windows),
     )
     return written if entry is None else entry._replace(stack=written)

@@ -39,7 +39,7 @@ def run(request, monkeypatch):
         family = kernel.partition(" ")[0]
         if family == "wgmma" and not hopper:
             pytest.skip("wgmma needs a Hopper GPU")
-        assert cuda.kernel_for(case.request).startswith(kernel if family == "cublaslt" else family)
+        assert case.request.kernel("cuda").startswith(kernel if family == "cublaslt" else family)
         call = jax.ffi.ffi_call(case.request.target, case.request.results)
         operands = jax.device_put(case.operands, jax.devices("cuda")[0])
         return [np.asarray(each) for each in call(*operands, **case.request.attributes)]

@@ -40,7 +40,7 @@ def library(run, monkeypatch):
     monkeypatch.setenv("JAX_FP8_CUDA", "cublaslt")
 
     def run_pinned(case, kernel="cublaslt"):
-        result, _ = run(Case(cuda.pinned(case.request), case.operands), kernel)
+        result, _ = run(Case(case.request.pinned(), case.operands), kernel)
         return result
 
     return run_pinned
@@ -116,7 +116,7 @@ def test_a_call_must_bring_a_workspace_that_is_large_enough(library, run):
     case = gemm_case(*SMALL)
     with pytest.raises(jax.errors.JaxRuntimeError, match="no CUDA kernel takes this call"):
         run(case, "cublaslt")
-    request = cuda.pinned(case.request)
+    request = case.request.pinned()
     short = request._replace(results=(request.results[0], jax.ShapeDtypeStruct((999,), np.uint8)))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"must have \d+ bytes, not 999"):
         run(Case(short, case.operands), "cublaslt")
@@ -144,9 +144,9 @@ def test_what_the_library_declines_goes_to_the_next_family(model, monkeypatch):
     monkeypatch.delenv("JAX_FP8_CUDA")
     shapes = "FP8 by FP8, block scales, 33 to 1024 rows, small"
     model.restart(winners=[f"cublaslt: {shapes}", f"wgmma: {shapes}"])
-    assert cuda.kernel_for(gemm_case(*SMALL).request).startswith("cublaslt")
+    assert gemm_case(*SMALL).request.kernel("cuda").startswith("cublaslt")
     model.controls.cublas_declines = True
-    assert cuda.kernel_for(gemm_case(*SMALL).request).startswith("wgmma")
+    assert gemm_case(*SMALL).request.kernel("cuda").startswith("wgmma")
 
 
 @on_the_model
@@ -155,7 +155,7 @@ def test_an_old_library_is_named(model, monkeypatch):
     model.controls.cublas_version = 12_08_04
     assert not cuda.has_cublaslt()
     with pytest.raises(RuntimeError, match=r"cuBLASLt 12\.8 is too old: 12\.9 is needed"):
-        cuda.kernel_for(gemm_case(*SMALL).request)
+        gemm_case(*SMALL).request.kernel("cuda")
 
 
 @pytest.fixture

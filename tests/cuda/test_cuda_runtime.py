@@ -1,12 +1,10 @@
 """Choosing, caching and launching kernels, and what happens when one of them fails."""
 
-import ctypes
 import os
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import jax
 import numpy as np
@@ -52,23 +50,23 @@ def test_importing_is_silent_and_opens_neither_library():
 
 def test_auto_uses_a_family_only_in_the_classes_that_it_won(model, monkeypatch):
     monkeypatch.delenv("JAX_FP8_CUDA")
-    assert cuda.kernel_for(SMALL.request) is None
+    assert SMALL.request.kernel("cuda") is None
     assert model.controls.compiles == 0
     with pytest.raises(jax.errors.JaxRuntimeError, match="no CUDA kernel.*JAX_FP8_CUDA=auto"):
         check_small(model)
 
     model.restart(winners=[SMALL_CLASS])
     check_small(model)
-    assert cuda.kernel_for(LARGE.request) is None
+    assert LARGE.request.kernel("cuda") is None
     # The preferred family lost, and the next one won.
     model.restart(winners=[SMALL_CLASS, "mma: FP8 by FP8, row scales, 33 to 1024 rows, small"])
-    assert cuda.kernel_for(LARGE.request).startswith("mma")
+    assert LARGE.request.kernel("cuda").startswith("mma")
     monkeypatch.setenv("JAX_FP8_CUDA", "off")
-    assert cuda.kernel_for(SMALL.request) is None
+    assert SMALL.request.kernel("cuda") is None
 
 
 def test_the_choice_limits_the_families(model, monkeypatch):
-    assert cuda.kernel_for(LARGE.request).startswith("wgmma")
+    assert LARGE.request.kernel("cuda").startswith("wgmma")
     model.run(LARGE, "wgmma")
     monkeypatch.setenv("JAX_FP8_CUDA", "mma")
     model.run(LARGE, "mma")
@@ -76,12 +74,12 @@ def test_the_choice_limits_the_families(model, monkeypatch):
     with pytest.raises(
         ValueError, match="must be auto, off, cublaslt, cudnn, mma or wgmma, not 'fast'"
     ):
-        cuda.kernel_for(LARGE.request)
+        LARGE.request.kernel("cuda")
 
 
 def test_a_call_keeps_its_family_whatever_the_environment_says(model, monkeypatch):
     monkeypatch.setenv("JAX_FP8_CUDA", "mma")
-    request = cuda.pinned(LARGE.request)
+    request = LARGE.request.pinned()
     for choice in "off", "wgmma", "nonsense":
         monkeypatch.setenv("JAX_FP8_CUDA", choice)
         model.run(Case(request, LARGE.operands), "mma")
@@ -96,7 +94,6 @@ def without_driver(model, monkeypatch):
 
 def without_nvrtc(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
-    monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))  # Another test's is loaded.
     model.restart(winners=[SMALL_CLASS], find_nvrtc=cuda._find_nvrtc)
 
 
@@ -112,7 +109,7 @@ def with_broken_compiler(model, monkeypatch):
     ("damage", "cause"),
     [
         (without_driver, "cannot load the CUDA driver.*libabsent"),
-        (without_nvrtc, r"NVRTC is missing; it comes with jax\[cuda12\]"),
+        (without_nvrtc, r"NVRTC was not found; install jax_fp8\[cuda\]"),
         (with_old_driver, "driver is too old: it supports CUDA 12"),
         (with_broken_compiler, "(?s)could not compile.*the compiler is broken"),
     ],
@@ -121,16 +118,16 @@ def test_a_named_family_raises_and_auto_warns_once(model, monkeypatch, damage, c
     model.restart(winners=[SMALL_CLASS])
     damage(model, monkeypatch)
     with pytest.raises(RuntimeError, match=cause):
-        cuda.kernel_for(SMALL.request)
+        SMALL.request.kernel("cuda")
     with pytest.raises(jax.errors.JaxRuntimeError, match=cause):
         check_small(model)
 
     monkeypatch.setenv("JAX_FP8_CUDA", "auto")
     monkeypatch.setattr(cuda, "_warned", False)
     with pytest.warns(UserWarning, match=cause):
-        assert cuda.kernel_for(SMALL.request) is None
+        assert SMALL.request.kernel("cuda") is None
     with warnings.catch_warnings(action="error"):
-        assert cuda.kernel_for(SMALL.request) is None
+        assert SMALL.request.kernel("cuda") is None
 
 
 @pytest.mark.parametrize(
@@ -140,7 +137,7 @@ def test_a_named_family_needs_its_gpu(model, monkeypatch, choice, architecture, 
     monkeypatch.setenv("JAX_FP8_CUDA", choice)
     model.controls.architecture = architecture
     with pytest.raises(RuntimeError, match=f"{choice} kernels need compute capability {needs}"):
-        cuda.kernel_for(SMALL.request)
+        SMALL.request.kernel("cuda")
 
 
 def test_an_invalid_call_is_an_error(model):
@@ -157,7 +154,7 @@ def test_status(model):
 
 
 def test_a_kernel_compiles_once_and_loads_once_a_device(model):
-    assert cuda.kernel_for(SMALL.request) == "mma 8x16 split 1"
+    assert SMALL.request.kernel("cuda") == "mma 8x16 split 1"
     for model.controls.device in (0, 1, 0, 1):
         check_small(model)
     assert (model.controls.compiles, model.controls.module_loads) == (1, 2)
@@ -233,7 +230,7 @@ def test_a_full_disk_cache_loses_the_kernel_that_was_used_longest_ago(model, tmp
     def compiles(columns, cache_bytes=2**30):
         model.controls.compiles = 0
         model.restart(cache=tmp_path, cache_bytes=cache_bytes)
-        cuda.kernel_for(gemm_case(LHS, operand("nk", (columns, 32), E4M3, (1, 0))).request)
+        gemm_case(LHS, operand("nk", (columns, 32), E4M3, (1, 0))).request.kernel("cuda")
         return model.controls.compiles
 
     assert [compiles(3), compiles(5), compiles(3)] == [1, 1, 0]
@@ -278,7 +275,7 @@ def test_threads_may_race_for_a_new_kernel(model):
     operands = jax.device_put(SMALL.operands, jax.devices("cpu")[0])
 
     def work(_):
-        return cuda.kernel_for(SMALL.request), np.asarray(call(*operands)[0])
+        return SMALL.request.kernel("cuda"), np.asarray(call(*operands)[0])
 
     with ThreadPoolExecutor(4) as pool:
         outcomes = list(pool.map(work, range(32)))

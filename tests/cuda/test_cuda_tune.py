@@ -214,7 +214,7 @@ def test_a_damaged_verdict_is_not_used(gpu):
         b"[1]",
         b"null",
         b"\xff\x00\xfe",
-        whole.replace(b": 2,", b": 3,"),
+        whole.replace(b"seconds", b"minutes"),
     ):
         path.write_bytes(damaged)
         gpu()
