@@ -17,7 +17,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: setup demo test test-all test-slow test-examples test-install lint format bench
+.PHONY: setup demo test test-all test-slow test-examples test-libraries test-install lint format bench
 # The environments share one build folder, so that the kernels are compiled once.
 .NOTPARALLEL:
 
@@ -60,6 +60,15 @@ test-slow: setup
 
 test-examples: setup $(DEMO_VENV)/.demo
 	DEMO_PYTHON=$(abspath $(DEMO_VENV))/bin/python $(PYTEST) tests/demo_environment.py
+
+# NNX and Qwix do not import on the newest jax, so their tests also get the last one that they do.
+LIBRARY_JAX = $(abspath $(VENV))/library-jax
+
+test-libraries: setup
+	jax=$$($(PYTHON) -c 'from tests.optional import *; print(*THEIR_NEWEST_JAX, sep=".")'); \
+	  $(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(LIBRARY_JAX) jax==$$jax jaxlib==$$jax
+	PYTHONPATH=$(LIBRARY_JAX) XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow" \
+	  $(shell grep -rlE --include='test_*.py' 'skip."(flax.nnx|qwix)' tests)
 
 test-install: setup
 	$(PYTHON) -m pytest tests/install.py

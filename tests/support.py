@@ -174,6 +174,10 @@ def large_ops(function, *args, size):
     ]
 
 
+def widens_fp8(function, *args):
+    return re.search(r"stablehlo.convert.*xf8E4M3FN>\) ->", lowered(function, *args))
+
+
 def dq(data, scale, wide=jnp.float32):
     return data.astype(wide) * jnp.asarray(scale).astype(wide)
 

@@ -56,7 +56,7 @@ def in_the_code():
             own = [
                 member
                 for member, each in vars(value).items()
-                if member.isupper() or getattr(each, "__module__", None) == value.__name__
+                if member.isupper() or getattr(each, "__module__", "").startswith("jax_fp8")
             ]
             entries.update(members(value, own))
         elif inspect.isclass(value) and issubclass(value, Exception):

@@ -21,7 +21,7 @@ def assert_fused(apply, params, products, attentions=0, tolerance=1e-5):
 
     assert calls(fused, X) == products
     assert calls(fused, X, target="attention") == attentions
-    assert all(dot.fused for dot in fp8.explain(apply)(params, X).dots)
+    assert {dot.fused for dot in fp8.explain(apply)(params, X).dots} == {True}
     expected = f64(apply(dequantized(params), X))
     actual = f64(run_on_kernels(jax.jit(fused), X))
     assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())

@@ -1,7 +1,5 @@
 """What the rewriter fuses, and what it must merely keep right."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +22,7 @@ from tests.support import (
     large_ops,
     lowered,
     run_on_kernels,
+    widens_fp8,
 )
 
 N = 32
@@ -279,10 +278,6 @@ def check(function, strict=True):
     return rewritten
 
 
-def widens_fp8(function):
-    return re.search(r"stablehlo.convert.*xf8E4M3FN>\) ->", lowered(function, V))
-
-
 @pytest.mark.parametrize("name", WHOLLY_FUSED)
 def test_wholly_fused(name):
     rewritten = check(WHOLLY_FUSED[name])
@@ -296,7 +291,7 @@ def test_movement_after_dequantizing(name):
     rewritten = check(MOVED[name])
     (dot,) = fp8.explain(MOVED[name])(V).dots
     assert (dot.fused, dot.reason, calls(rewritten, V)) == (True, "", 1)
-    assert not widens_fp8(rewritten)
+    assert not widens_fp8(rewritten, V)
 
 
 @pytest.mark.parametrize("name", SEVERAL)
@@ -305,7 +300,7 @@ def test_one_call_a_product(name):
     rewritten = check(function)
     assert calls(rewritten, V) == count
     assert not {"multiply", "add", "dot"} & set(large_ops(rewritten, V, size=N * N))
-    assert not widens_fp8(rewritten)
+    assert not widens_fp8(rewritten, V)
 
 
 @pytest.mark.parametrize("name", STAYS_RIGHT)

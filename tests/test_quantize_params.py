@@ -45,7 +45,7 @@ def test_scales_follow_the_contraction(name):
     q = fp8.quantize_params(function, w, X)
     assert q.scale.shape == scale_shape
     assert_array_equal(bits(q.data), bits(fp8.quantize(w, block=q.block).data))
-    assert all(dot.fused for dot in fp8.explain(function)(q, X).dots)
+    assert {dot.fused for dot in fp8.explain(function)(q, X).dots} == {True}
 
 
 PARAMS = {

@@ -1,8 +1,11 @@
 """The table of traits, and the routine that carries facts through a graph."""
 
+import ast
 import functools
 import gc
+import importlib
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +18,39 @@ from jax_fp8._src.ir import traits
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.propagate import Transfer, propagate
 from jax_fp8._src.ir.traits import Trait, having
-from jax_fp8.rewriter import program, sources
+from jax_fp8.rewriter import attention, program, rules, sources
+
+
+def primitives():
+    return {each.name for each in gc.get_objects() if type(each).__mro__.count(Primitive)}
 
 
 def test_each_name_in_the_table_is_a_primitive():
-    known = {each.name for each in gc.get_objects() if type(each).__mro__.count(Primitive)}
-    assert having(~Trait(0)) - known == set()
+    assert having(~Trait(0)) - primitives() == set()
+
+
+def names_matched_in(tree):
+    """The strings that code compares with a step's `name`, or gives to `made_by`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Compare) and getattr(node.left, "attr", "") == "name":
+            parts = node.comparators
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("made_by"):
+            parts = node.args
+        else:
+            continue
+        for part in parts:
+            constants = (getattr(each, "value", None) for each in getattr(part, "elts", [part]))
+            yield from (each for each in constants if isinstance(each, str))
+
+
+def test_each_name_that_a_rule_matches_is_a_primitive():
+    """Otherwise a rename in JAX would switch the rule off in silence."""
+    importlib.import_module("jax.experimental.pallas")
+    files = [*Path(fp8.__file__).parent.rglob("*.py")]
+    trees = [ast.parse(each.read_text()) for each in files if "checkpoints" not in each.parts]
+    matched = {name for tree in trees for name in names_matched_in(tree)}
+    assert {"scan", "clamp", "select_n"} <= matched
+    assert (matched | {*rules.FUSING.by_primitive, *rules.FUSING.by_body}) - primitives() == {attention.NODE}
 
 
 def test_the_rules_are_those_that_the_traits_promise():
