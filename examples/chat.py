@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tokenizers.decoders import DecodeStream
 
 import jax_fp8 as fp8
 from examples.chat_template import ChatTemplate, Message
@@ -28,6 +29,7 @@ class Decoder:
             return logits[0].argmax(), cache
 
         self.capacity, self._params, self._cached = capacity, params, list[int]()
+        # `rewrite` sends each product with an FP8 weight to the kernels, which read it as it lies.
         self._step = jax.jit(fp8.rewrite(step), donate_argnums=4)
         # The last chunk's padding is written too. Later tokens replace it before it is visible.
         self._cache = empty_cache(config, capacity + CHUNK, dtype)
@@ -89,20 +91,19 @@ class Chat:
         """Prints it as it comes, and then how fast it came."""
         message = {"role": "user", "content": text}
         prompt, times = self._prompt(message, limit), [time.perf_counter()]
-        tokens, shown = [], ""
+        # A character may take several tokens. The stream holds it back until its last.
+        stream, shown = DecodeStream(skip_special_tokens=True), ""
         for token in itertools.islice(self._decoder.generate(prompt), limit):
             times.append(time.perf_counter())
             if token in self._ends:
                 break
-            tokens.append(token)
-            # A character may take several tokens, and is the replacement character until its last.
-            whole = self._tokenizer.decode(tokens).rstrip("\ufffd")
-            print(whole[len(shown) :], end="", flush=True)
-            shown = whole
+            piece = stream.step(self._tokenizer, token) or ""
+            print(piece, end="", flush=True)
+            shown += piece
         print(flush=True)
         self._messages += [message, {"role": "assistant", "content": shown}]
         if token not in self._ends:
-            flag = "--tokens" if len(tokens) == limit else "--context"
+            flag = "--tokens" if len(times) - 1 == limit else "--context"
             print(f"(The answer was cut off; raise {flag}.)", file=sys.stderr)
         summary = f"{len(prompt)} tokens of prompt in {times[1] - times[0]:.2f} s"
         if steps := len(times) - 2:

@@ -1,47 +1,22 @@
 """Generates text, or chats, with a Llama- or Qwen-style model: `python -m examples.llama MODEL`."""
 
 import argparse
-import functools
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jinja2 import TemplateError
 
 import jax_fp8 as fp8
 from examples.chat import Chat, Decoder, typed_messages
 from examples.chat_template import ChatTemplate
-from examples.llama_model import Config, Params, empty_cache, forward
+from examples.llama_model import Config, Params
 from examples.model_files import load_config, load_tokenizer, optional_settings
 from examples.quantizing import calibration_batches, quantize, quantize_layer
 
 PROMPT = "The three largest cities in Europe are"
-
-
-def generate(
-    config: Config,
-    params: Params,
-    prompt: Sequence[int],
-    count: int,
-    dtype: str,
-    fp8_cache: bool = True,
-) -> Iterator[int]:
-    """The likeliest next token, `count` times."""
-    # `rewrite` sends each product with an FP8 weight to the kernels, which read it as it lies.
-    model = functools.partial(forward, config, only_last=True)
-    step = jax.jit(fp8.rewrite(model), donate_argnums=3)
-    cache = empty_cache(config, len(prompt) + count, dtype)
-    if fp8_cache:
-        cache = fp8.quantize_cache(cache)
-    tokens, start = list(prompt), 0
-    for _ in range(count):
-        logits, cache = step(params, jnp.array(tokens), jnp.array(start), cache)
-        start += len(tokens)
-        tokens = [int(logits[-1].argmax())]
-        yield tokens[0]
 
 
 def load_params(
@@ -79,7 +54,8 @@ def complete(
     ends = end_tokens(model, settings)
     # Last, since it can be a long download.
     params = load_params(model, settings, tokenizer, dtype, rounding)
-    for token in generate(config, params, tuple(tokens), count, dtype, fp8_cache):
+    decoder = Decoder(config, params, len(tokens) + count, dtype, fp8_cache)
+    for token in itertools.islice(decoder.generate(tuple(tokens)), count):
         if token in ends:
             break
         tokens.append(token)

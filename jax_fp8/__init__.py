@@ -5,6 +5,8 @@ from importlib import metadata as _metadata
 from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
 from jax_fp8._src.core import saved_codes as _saved_codes
 from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.explain.api import explain
+from jax_fp8._src.explain.report import Report
 from jax_fp8._src.quantizing.choosing import Candidate
 from jax_fp8._src.quantizing.comparison import Comparison, compare
 from jax_fp8._src.quantizing.params import quantize_params
@@ -18,8 +20,7 @@ from jax_fp8.ops.quantization import convert, prepack, quantize
 from jax_fp8.ops.reductions import absmax, max, min, minmax, sum
 from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Recipe, Spec
-from jax_fp8.rewriter.api import autocast, explain, rewrite
-from jax_fp8.rewriter.report import Report
+from jax_fp8.rewriter.api import autocast, rewrite
 
 __version__ = _metadata.version("jax_fp8")
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import pkgutil
-import re
 import sys
 from importlib.machinery import PathFinder
 
@@ -11,12 +10,11 @@ import jaxlib.version
 
 _OLDEST = (0, 10, 2)
 
-for _version in (jax.__version__, jaxlib.version.__version__):
-    if tuple(map(int, re.findall(r"\d+", _version)[:3])) < _OLDEST:
-        raise ImportError(
-            f"jax_fp8 needs jax and jaxlib {'.'.join(map(str, _OLDEST))} or later; "
-            f"found jax {jax.__version__} and jaxlib {jaxlib.version.__version__}"
-        )
+if min(jax.__version_info__, jaxlib.version.__version_info__) < _OLDEST:
+    raise ImportError(
+        f"jax_fp8 needs jax and jaxlib {'.'.join(map(str, _OLDEST))} or later; "
+        f"found jax {jax.__version__} and jaxlib {jaxlib.version.__version__}"
+    )
 
 
 def _use_installed_copy() -> None:

@@ -6,7 +6,7 @@ import importlib.util
 import jax
 import pytest
 
-# The `peers` extra has the first three, and no extra has ModelOpt.
+# The `peers` extra has these.
 MAY_BE_ABSENT = ("torch", "transformers", "compressed_tensors", "modelopt")
 # These import nothing on a later jax than this. `make test-libraries` runs their tests on it.
 TRAIL_JAX, THEIR_NEWEST_JAX = ("flax.nnx", "qwix"), (0, 12, 1)

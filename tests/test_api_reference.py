@@ -8,8 +8,9 @@ import tomllib
 import numpy as np
 
 import jax_fp8 as fp8
+from jax_fp8._src.explain.report import HeavyStep, WeightReport
 from jax_fp8._src.quantizing.comparison import WeightError
-from jax_fp8.rewriter.report import DotReport, HeavyStep, WeightReport, Widening
+from jax_fp8.rewriter.ledger import DotReport, Widening
 from jax_fp8.rewriter.settings import DotInfo
 from tests.test_docs import ROOT
 

@@ -11,7 +11,7 @@ import jax_fp8
 ROOT = Path(jax_fp8.__file__).parent
 # From the bottom up. The modules beside `__init__.py` lie between and below these.
 PACKAGES = ["core", "primitives", "ops", "tuning", "checkpoints"]
-PACKAGES += ["ir", "analysis", "rewriter", "quantizing"]
+PACKAGES += ["ir", "analysis", "rewriter", "quantizing", "explain"]
 
 
 def module_name(path):

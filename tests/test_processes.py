@@ -123,7 +123,8 @@ def test_a_level_that_cannot_run_is_an_error(name):
 
 
 def test_an_old_jax_is_named():
-    code = "import jax; jax.__version__ = '0.9.1.dev7'; import jax_fp8"
+    old = "jax.__version__, jax.__version_info__ = '0.9.1.dev7', (0, 9, 1)"
+    code = f"import jax; {old}; import jax_fp8"
     error = run_python("-c", code, check=False).stderr
     assert "needs jax and jaxlib 0.10.2 or later; found jax 0.9.1.dev7" in error
 

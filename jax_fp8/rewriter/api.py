@@ -1,4 +1,4 @@
-"""`rewrite`, `autocast` and `explain`."""
+"""`rewrite` and `autocast`."""
 
 import dataclasses
 import functools
@@ -10,22 +10,15 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend import source_info_util
 
-from jax_fp8 import compat, recipes
-from jax_fp8._src.analysis.roles import Roles
+from jax_fp8 import compat
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.equations import all_equations, touches_fp8
-from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.tracing import trace
 from jax_fp8.array import is_fp8_array
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter import inventory, runners
-from jax_fp8.rewriter.derivatives import rules_for, run_rewritten
-from jax_fp8.rewriter.interpreter import graph_for, interpret_graph
-from jax_fp8.rewriter.report import DotReport, Report, Widening
+from jax_fp8.rewriter.derivatives import run_rewritten
 from jax_fp8.rewriter.settings import Casting, DotInfo, Settings
-from jax_fp8.rewriter.work import counted_steps, heavy_steps
-from jax_fp8.tuning import forecast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,12 +58,6 @@ def _transformed(fn: Callable[P, R], settings: Settings) -> Callable[P, R]:
     return rewritten
 
 
-def _casting(recipe: Recipe | str, where: Any, mix_tokens: bool) -> Casting:
-    if where is not None and not callable(where):
-        raise TypeError(f"where must be a function of a dot's description; got {where!r}")
-    return Casting(recipes.resolve(recipe), where, mix_tokens)
-
-
 def rewrite(fn: Callable[P, R], *, strict: bool = False) -> Callable[P, R]:
     """`fn` with its FP8 dots, scales, epilogues, attention and reductions on the kernels.
 
@@ -96,40 +83,4 @@ def autocast(
     tokens, as attention does, is taken only with `mix_tokens`: its scales let later tokens change
     earlier outputs.
     """
-    return _transformed(fn, Settings(casting=_casting(recipe, where, mix_tokens)))
-
-
-def explain(
-    fn: Callable[..., Any],
-    recipe: Recipe | str | None = None,
-    *,
-    where: Callable[[DotInfo], bool] | None = None,
-    mix_tokens: bool = False,
-    device: str | None = None,
-) -> Callable[..., Report]:
-    """Reports what `rewrite`, or `autocast` with `recipe`, does to each dot and each weight.
-
-    Nothing runs. With a `device`, such as "H100", it describes that GPU from any machine.
-    """
-    casting = None if recipe is None else _casting(recipe, where, mix_tokens)
-    gpu = None if device is None else forecast.named(device)
-
-    def explained(*args: Any, **kwargs: Any) -> Report:
-        dots: list[DotReport] = []
-        widenings: list[Widening] = []
-        traced = trace(fn, args, kwargs)
-        rules = rules_for(traced.jaxpr)
-        graph = graph_for(rules, traced.jaxpr)
-        # These read the graph as it was written, before the walk changes it.
-        roles = Roles(Program(graph, arguments_of(traced, args, kwargs)))
-        settings = Settings(
-            casting=casting, report=dots, widenings=widenings, gpu=gpu, roles=roles.dots
-        )
-        weights, heavy = tuple(inventory.weights(settings, roles)), heavy_steps(graph)
-        has_while = any(node.name == "while" for node, _ in counted_steps(graph))
-        jax.eval_shape(functools.partial(interpret_graph, rules, settings, graph), traced.args)
-        described = gpu or runners.local_gpu()
-        name = described.name if described else None
-        return Report(tuple(dots), tuple(widenings), weights, tuple(heavy), has_while, name)
-
-    return explained
+    return _transformed(fn, Settings(casting=Casting.checked(recipe, where, mix_tokens)))

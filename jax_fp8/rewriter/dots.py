@@ -64,7 +64,7 @@ def fold(settings: Settings, step: Step) -> list[Array] | None:
     chosen = None if _marked_saveable(step) else _choose(settings, step)
     if chosen is None:
         return None
-    if settings.report is not None and not chosen.is_wide:
+    if settings.ledger is not None and not chosen.is_wide:
         args = chosen.op.quantized(chosen.args)
         record = reporting.note_fused(settings, step.node, args.operands, chosen.note or _REFS)
         record(chosen.op.gemm(), args)

@@ -9,6 +9,7 @@ from jax.extend import source_info_util
 
 from jax_fp8._src.analysis import policy
 from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.ir import work
 from jax_fp8._src.ir.arguments import size_of
 from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8._src.ir.graph import Node
@@ -20,9 +21,7 @@ from jax_fp8.primitives.expert_gradient import ExpertGradient
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
 from jax_fp8.primitives.row_groups import GroupGemmArgs
 from jax_fp8.primitives.straight_through import format_of
-from jax_fp8.rewriter import work
-from jax_fp8.rewriter.report import DotReport, Widening
-from jax_fp8.rewriter.runners import runner_of
+from jax_fp8.rewriter.ledger import DotReport, Widening
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step, Value
 
@@ -75,16 +74,16 @@ def _describe_scale(operand: Operand) -> str | None:
 
 def note_fused(settings: Settings, node: Node, operands: Sequence[Operand], note: str) -> Recorder:
     """Keeps the dot's place in the report, and returns what completes the entry."""
-    report = settings.report
-    if report is None:
+    ledger = settings.ledger
+    if ledger is None:
         return lambda op, args: None
-    position = len(report)
+    report, position = ledger.dots, len(ledger.dots)
     report.append(_describe(settings, node, operands))
 
     def record(op: Gemm, args: GemmArgs) -> None:
         steps = [step[0] for step in op.epilogue.steps]
         steps += ["absmax" for result in op.epilogue.results if result.absmax]
-        runner = runner_of(op, args, settings.gpu)
+        runner = ledger.runner_of(op, args)
         report[position] = dataclasses.replace(
             report[position],
             fused=True,
@@ -106,9 +105,9 @@ def note_unfused(
     multiply_adds: int | None = None,
 ) -> None:
     """`operands` are Operands, or anything else with a shape and a dtype."""
-    if settings.report is not None:
+    if settings.ledger is not None:
         entry = _describe(settings, node, operands, multiply_adds)
-        settings.report.append(dataclasses.replace(entry, reason=reason))
+        settings.ledger.dots.append(dataclasses.replace(entry, reason=reason))
     if settings.strict and has_fp8:
         raise RewriteError(f"the dot at {node.source} has an FP8 source but is not fused: {reason}")
 
@@ -121,32 +120,31 @@ def note_attention(
     losses: Sequence[str],
 ) -> None:
     """Its two dots. `losses` say why the keys or the values are wide, if they come from FP8."""
-    if settings.report is None and not any(losses):
+    if settings.ledger is None and not any(losses):
         return
     scores = (*args.query.shape[:-1], args.key.shape[-2])
     weights = jax.ShapeDtypeStruct(scores, F32)
     steps = (*(step.op for step in op.scores.steps), "softmax")
-    runner = runner_of(op, args, settings.gpu)
     products = (args.query, args.key, steps), (weights, args.value, ())
     for node, (rows, vectors, epilogue), loss in zip(dots, products, losses, strict=True):
         count = size_of((*scores, vectors.shape[-1]))
         if loss:
             note_unfused(settings, node, (rows, vectors), loss, has_fp8=True, multiply_adds=count)
-        elif settings.report is not None:
+        elif settings.ledger is not None:
             entry = dataclasses.replace(
                 _describe(settings, node, (rows, vectors), count),
                 fused=True,
                 scales=(None, _describe_scale(vectors)),
                 epilogue=epilogue,
-                **runner._asdict(),
+                **settings.ledger.runner_of(op, args)._asdict(),
             )
-            settings.report.append(entry)
+            settings.ledger.dots.append(entry)
 
 
 def note_expert_gradient(
     settings: Settings, node: Node, op: ExpertGradient, args: GroupGemmArgs
 ) -> None:
-    if settings.report is None:
+    if settings.ledger is None:
         return
     quantized = jax.eval_shape(op.quantized, args)
     count = *args.lhs.shape, args.rhs.shape[1]
@@ -159,16 +157,16 @@ def note_expert_gradient(
             else f"{short_name(x.scale.dtype)}{list(x.scale.shape)} by group"
             for x in quantized.operands
         ),
-        **runner_of(op.gemm, quantized, settings.gpu)._asdict(),
+        **settings.ledger.runner_of(op.gemm, quantized)._asdict(),
     )
-    settings.report.append(entry)
+    settings.ledger.dots.append(entry)
 
 
 def note_widened_cache(settings: Settings, cache: Value, user: Node | None) -> None:
     """Without a `user`, a rule wants the array, and has made its step's line the current one."""
     source = user.source if user else source_info_util.summarize(source_info_util.current())
-    if settings.widenings is not None:
-        settings.widenings.append(Widening(source, cache.shape, _CACHE_USES))
+    if settings.ledger is not None:
+        settings.ledger.widenings.append(Widening(source, cache.shape, _CACHE_USES))
     if settings.strict:
         raise RewriteError(f"the step at {source} widens a whole cache: {_CACHE_USES}")
 
@@ -176,14 +174,14 @@ def note_widened_cache(settings: Settings, cache: Value, user: Node | None) -> N
 def note_write_to_fp8_array(settings: Settings, step: Step) -> None:
     """A cache that is written to in part of a vector is reported as it is widened."""
     target = step.inputs[0]
-    if settings.widenings is not None and target.provenance.cache is None:
+    if settings.ledger is not None and target.provenance.cache is None:
         reason = f"`{step.name}` writes to an ordinary Fp8Array; {USE_A_CACHE}"
-        settings.widenings.append(Widening(step.node.source, target.shape, reason))
+        settings.ledger.widenings.append(Widening(step.node.source, target.shape, reason))
 
 
 def note_unreached(settings: Settings, step: Step) -> None:
     """Accounts for the dots inside a step that is bound again as it is."""
-    if not settings.strict and settings.report is None:
+    if not settings.strict and settings.ledger is None:
         return
     inside = list(inner_equations(step.node.eqn))
     if not has_dots(inside):
@@ -214,7 +212,7 @@ def _dots_inside(settings: Settings, node: Node) -> Iterator[tuple[Settings, Nod
 
 def note_own(settings: Settings, node: Node) -> None:
     """A product of ours that is bound again. It reaches the kernels by itself."""
-    if settings.report is None:
+    if settings.ledger is None:
         return
     op = node.params["op"]
 

@@ -9,10 +9,9 @@ from jax_fp8._src.analysis.roles import Role, Roles, Twins, WithinRule
 from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.ir.program import Program
-from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter.report import DotReport, Widening
-from jax_fp8.rewriter.work import counted_steps, times_run
-from jax_fp8.tuning.forecast import Gpu
+from jax_fp8._src.ir.work import counted_steps, times_run
+from jax_fp8.recipes import Recipe, resolve
+from jax_fp8.rewriter.ledger import Ledger
 
 ShapePair = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -48,6 +47,12 @@ class Casting:
     arguments: Sequence[Source | None] = ()
     within_rule: WithinRule | None = None
 
+    @classmethod
+    def checked(cls, recipe: Recipe | str, where: Any, mix_tokens: bool) -> "Casting":
+        if where is not None and not callable(where):
+            raise TypeError(f"where must be a function of a dot's description; got {where!r}")
+        return cls(resolve(recipe), where, mix_tokens)
+
     def roles_in(self, graph: Graph, scope: str) -> Mapping[Node, Role]:
         if self.within_rule is not None:
             return self.within_rule.roles(Program(graph, (), scope))
@@ -59,10 +64,7 @@ class Settings:
     strict: bool = False
     casting: Casting | None = None
     # Where `explain` collects what the walk finds.
-    report: list[DotReport] | None = None
-    widenings: list[Widening] | None = None
-    # The GPU that it describes in place of this machine.
-    gpu: Gpu | None = None
+    ledger: Ledger | None = None
 
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False

@@ -50,7 +50,9 @@ def test_each_name_that_a_rule_matches_is_a_primitive():
     trees = [ast.parse(each.read_text()) for each in files if "checkpoints" not in each.parts]
     matched = {name for tree in trees for name in names_matched_in(tree)}
     assert {"scan", "clamp", "select_n"} <= matched
-    assert (matched | {*rules.FUSING.by_primitive, *rules.FUSING.by_body}) - primitives() == {attention.NODE}
+    assert (matched | {*rules.FUSING.by_primitive, *rules.FUSING.by_body}) - primitives() == {
+        attention.NODE
+    }
 
 
 def test_the_rules_are_those_that_the_traits_promise():

@@ -122,8 +122,8 @@ def test_generated_text(checkpoint, capsys):
     with launches() as seen:
         llama.main(arguments)
     assert len(capsys.readouterr().out.split()) == len(words)
-    # Each step writes the codes and the scales of each layer's keys and values.
-    assert seen["write"] == 6 * 4 * model.config.num_hidden_layers
+    # Each step writes the codes and the scales of each layer's keys and values. Two warm up.
+    assert seen["write"] == (2 + 6) * 4 * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(

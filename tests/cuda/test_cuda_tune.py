@@ -14,7 +14,7 @@ import jax_fp8 as fp8
 from jax_fp8 import cuda, verdict
 from jax_fp8.__main__ import main
 from jax_fp8._native import cuda as backend
-from jax_fp8.rewriter import runners
+from jax_fp8._src.explain import runners
 from jax_fp8.tuning import advice, command
 from jax_fp8.tuning.process import Child
 from jax_fp8.tuning.steps import Decoding, Sizes, Training

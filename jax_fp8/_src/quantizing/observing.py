@@ -14,6 +14,7 @@ from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.analysis.uses import DotUse
 from jax_fp8._src.ir.graph import Body, Node, Var
 from jax_fp8._src.ir.traits import ALL_DOTS
+from jax_fp8._src.ir.work import counted_steps
 from jax_fp8._src.quantizing import labels
 from jax_fp8._src.quantizing.labels import Labels, Made
 from jax_fp8._src.quantizing.weights import Weight
@@ -23,7 +24,6 @@ from jax_fp8.rewriter import control, sources
 from jax_fp8.rewriter.interpreter import Rules, evaluate
 from jax_fp8.rewriter.settings import Settings
 from jax_fp8.rewriter.values import Step
-from jax_fp8.rewriter.work import counted_steps
 
 # Gets a weight, then for each of a product's batches: the inputs as (samples, depth), the weight's
 # row at each depth, and its columns that they meet. A negative row or column is not the weight's.

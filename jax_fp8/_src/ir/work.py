@@ -1,4 +1,4 @@
-"""Counts multiply-adds, and finds the heavy steps that no kernel takes."""
+"""Counts how often each step runs, and its multiply-adds."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +11,6 @@ from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.ir.traits import CONVOLUTION
 from jax_fp8.blocks import other_axes, permuted
 from jax_fp8.primitives.contraction import RHS
-from jax_fp8.rewriter.report import HeavyStep
-
-# How much work these are depends on the library that runs them.
-_UNCOUNTED = ("fft", "cholesky", "triangular_solve", "lu", "geqrf", "qr", "svd", "eigh", "eig")
 
 
 def times_run(eqn: Any) -> int:
@@ -74,13 +70,3 @@ def counted_steps(graph: Graph, repeats: int = 1) -> Iterator[tuple[Node, int]]:
             yield from counted_steps(body.graph, repeats * times_run(node.eqn))
         if not node.bodies:
             yield from ((inner, repeats * count) for inner, count in hidden_steps(node))
-
-
-def heavy_steps(graph: Graph) -> list[HeavyStep]:
-    steps = []
-    for node, repeats in counted_steps(graph):
-        if node.name == CONVOLUTION:
-            steps.append(HeavyStep(node.name, node.source, repeats * multiply_adds(node.eqn)))
-        elif node.name in _UNCOUNTED:
-            steps.append(HeavyStep(node.name, node.source, None))
-    return steps

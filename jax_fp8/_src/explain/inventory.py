@@ -1,13 +1,16 @@
-"""For `explain`: a function's weights, and why each that is wide stayed so."""
+"""What a function has beside its dots: its weights, and the heavy steps that no kernel takes."""
 
 from jax_fp8._src.analysis import policy
 from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.analysis.uses import DotUse, Uses
+from jax_fp8._src.explain.report import HeavyStep, WeightReport
 from jax_fp8._src.ir.arguments import Source
+from jax_fp8._src.ir.graph import Graph
+from jax_fp8._src.ir.traits import CONVOLUTION
+from jax_fp8._src.ir.work import counted_steps, multiply_adds
 from jax_fp8.formats import is_fp8, is_wide, short_name
 from jax_fp8.primitives.contraction import DOTS
 from jax_fp8.rewriter import casting
-from jax_fp8.rewriter.report import WeightReport
 from jax_fp8.rewriter.reporting import CLOSED_OVER
 from jax_fp8.rewriter.settings import Settings
 
@@ -15,6 +18,8 @@ _NOT_QUANTIZED = "it was not quantized; see quantize_params"
 _TABLE = "it is only looked up; to save memory, give quantize_params lookup_tables=True"
 _FILTER = "it is a convolution's, and those have no FP8 kernel"
 _CAST = "it is held wide, and quantized on every call"
+# How much work these are depends on the library that runs them.
+_UNCOUNTED = ("fft", "cholesky", "triangular_solve", "lu", "geqrf", "qr", "svd", "eigh", "eig")
 
 
 def weights(settings: Settings, roles: Roles) -> list[WeightReport]:
@@ -62,3 +67,13 @@ def _is_cast(settings: Settings, use: DotUse) -> bool:
     if use.node.name == "fp8_dot" or (step is not None and step.name.endswith("quantize")):
         return True
     return use.node.name in DOTS and casting.is_autocast(settings, use.node)
+
+
+def heavy_steps(graph: Graph) -> list[HeavyStep]:
+    steps = []
+    for node, repeats in counted_steps(graph):
+        if node.name == CONVOLUTION:
+            steps.append(HeavyStep(node.name, node.source, repeats * multiply_adds(node.eqn)))
+        elif node.name in _UNCOUNTED:
+            steps.append(HeavyStep(node.name, node.source, None))
+    return steps

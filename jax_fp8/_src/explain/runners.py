@@ -1,21 +1,13 @@
 """What will run a fused product: on this machine, or on a GPU that `explain` was asked about."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from jax_fp8.primitives.kernel import KernelOp
+from jax_fp8.rewriter.ledger import Runner
 from jax_fp8.tuning import advice, forecast
 from jax_fp8.tuning.forecast import Gpu
-
-
-class Runner(NamedTuple):
-    """The fields of a `DotReport` that depend on the device."""
-
-    kernel: str | None
-    reason: str = ""
-    fp8_cores: bool = False
-    candidates: tuple[str, ...] = ()
 
 
 def _platform() -> str:
@@ -23,11 +15,11 @@ def _platform() -> str:
     return "cuda" if "cuda" in client.platform_version.lower() else client.platform
 
 
-def local_gpu() -> Gpu | None:
+def gpu_in_use() -> Gpu | None:
     return advice.local_gpu() if _platform() == "cuda" else None
 
 
-def runner_of(op: KernelOp, args: Any, named: Gpu | None) -> Runner:
+def runner_of(named: Gpu | None, op: KernelOp, args: Any) -> Runner:
     """A named GPU is described as it is before `tune`."""
     if named is not None:
         found = forecast.candidates(named, op, args)
@@ -37,7 +29,7 @@ def runner_of(op: KernelOp, args: Any, named: Gpu | None) -> Runner:
         return Runner(kernel, fp8_cores=forecast.is_on_fp8_cores(kernel))
 
     reason = f"XLA's lowering runs it, as no kernel is enabled for it on {_platform()}"
-    if (gpu := local_gpu()) is None:
+    if (gpu := gpu_in_use()) is None:
         return Runner(None, reason)
     untried, hint = advice.on_call(op, args)
     fp8_cores = forecast.default_is_on_fp8_cores(gpu, op, args)

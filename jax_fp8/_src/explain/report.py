@@ -1,34 +1,14 @@
 """What `explain` returns."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from jax_fp8.rewriter.ledger import DotReport, Widening, place_of
 from jax_fp8.tables import Row, Table, as_html, as_text
 from jax_fp8.tuning.forecast import is_on_fp8_cores
-
-
-@dataclass(frozen=True)
-class DotReport:
-    """One dot. Pairs are (lhs, rhs), and `reason` is empty if there is nothing to change."""
-
-    name: str
-    source: str
-    shapes: tuple[tuple[int, ...], ...]
-    formats: tuple[str, ...]
-    fused: bool = False
-    reason: str = ""
-    scales: tuple[str | None, ...] = (None, None)
-    epilogue: tuple[str, ...] = ()
-    kernel: str | None = None
-    # Over every step of the loops around it.
-    multiply_adds: int = 0
-    # On a GPU: whether FP8 tensor cores multiply it, and the kernels that `tune` would try.
-    fp8_cores: bool = False
-    candidates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,18 +29,6 @@ class HeavyStep:
     primitive: str
     source: str
     multiply_adds: int | None
-
-
-@dataclass(frozen=True)
-class Widening:
-    """A step that widens a whole cache, or a whole Fp8Array in order to write to it."""
-
-    source: str
-    shape: tuple[int, ...]
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{_place(self.source)} widens all of {list(self.shape)}: {self.reason}"
 
 
 T = TypeVar("T", DotReport, WeightReport)
@@ -145,7 +113,7 @@ class Report:
             }
             operands = " x ".join(map(_array, dot.formats, dot.shapes))
             share = _percent(self._share_of(dots))
-            cells = [str(len(dots)), _place(dot.source), operands, share]
+            cells = [str(len(dots)), place_of(dot.source), operands, share]
             rows.append(Row(cells, [f"{label}: {text}" for label, text in notes.items() if text]))
         return Table(("#", "dot", "operands", "work"), rows)
 
@@ -166,7 +134,7 @@ class Report:
     def _heavy_table(self) -> Table:
         groups: dict[tuple[str, str], list[HeavyStep]] = {}
         for step in self.heavy_steps:
-            groups.setdefault((step.primitive, _place(step.source)), []).append(step)
+            groups.setdefault((step.primitive, place_of(step.source)), []).append(step)
         rows = []
         for key, steps in groups.items():
             is_counted = steps[0].multiply_adds is not None
@@ -197,10 +165,6 @@ def _alike(entries: Sequence[T], field: str) -> list[tuple[str, list[T]]]:
         names = {getattr(entry, field) for entry in group}
         named.append((names.pop() if len(names) == 1 else getattr(key, field), group))
     return named
-
-
-def _place(source: str) -> str:
-    return os.path.basename(source.split(" (")[0])
 
 
 def _array(dtype: str, shape: Sequence[int]) -> str:

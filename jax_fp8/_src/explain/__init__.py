@@ -1,0 +1,1 @@
+"""`explain`: what a rewrite would do to each dot and each weight."""
