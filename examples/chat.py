@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tokenizers.decoders import DecodeStream
 
 import jax_fp8 as fp8
 from examples.chat_template import ChatTemplate, Message
@@ -90,16 +91,13 @@ class Chat:
         """Prints it as it comes, and then how fast it came."""
         message = {"role": "user", "content": text}
         prompt, times = self._prompt(message, limit), [time.perf_counter()]
-        tokens, shown = [], ""
+        # A character may take several tokens. The stream holds it back until its last.
+        stream, shown = DecodeStream(skip_special_tokens=True), ""
         for token in itertools.islice(self._decoder.generate(prompt), limit):
             times.append(time.perf_counter())
             if token in self._ends:
                 break
-            tokens.append(token)
-            # A character may take several tokens, so it is held back until its last. tokenizers'
-            # own DecodeStream is called differently before and after version 1.0.
-            whole = self._tokenizer.decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")
-            piece = whole[len(shown) :]
+            piece = stream.step(self._tokenizer, token) or ""
             print(piece, end="", flush=True)
             shown += piece
         print(flush=True)
