@@ -8,6 +8,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# A switch that misses a new format must not build.
+add_compile_options(-Werror=switch)
 
 # What every backend shares: validation and problem descriptions.
 add_library(jax_fp8_core STATIC

@@ -4,8 +4,8 @@ namespace jax_fp8 {
 namespace {
 
 Buffer buffer_from(const ArraySpec& spec) {
-  for (int i = 0; i < static_cast<int>(DType::kOther); ++i) {
-    if (spec.first == name_of(DType(i))) return {DType(i), nullptr, spec.second};
+  for (const ElementType& type : kElementTypes) {
+    if (spec.first == type.name) return {type.dtype, nullptr, spec.second};
   }
   return {DType::kOther, nullptr, spec.second};
 }

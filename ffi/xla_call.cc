@@ -5,31 +5,39 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-DType dtype_from(ffi::DataType type) {
-  switch (type) {
-    case ffi::DataType::F8E4M3FN:
-      return DType::kE4M3FN;
-    case ffi::DataType::F8E5M2:
-      return DType::kE5M2;
-    case ffi::DataType::F8E4M3FNUZ:
-      return DType::kE4M3FNUZ;
-    case ffi::DataType::F8E5M2FNUZ:
-      return DType::kE5M2FNUZ;
-    case ffi::DataType::BF16:
-      return DType::kBF16;
-    case ffi::DataType::F16:
-      return DType::kF16;
-    case ffi::DataType::F32:
-      return DType::kF32;
-    case ffi::DataType::F8E8M0FNU:
-      return DType::kE8M0;
-    case ffi::DataType::PRED:
-      return DType::kBool;
-    case ffi::DataType::S32:
-      return DType::kS32;
-    default:
-      return DType::kOther;
+constexpr ffi::DataType xla_type_of(DType dtype) {
+  switch (dtype) {
+    case DType::kE4M3FN:
+      return ffi::DataType::F8E4M3FN;
+    case DType::kE5M2:
+      return ffi::DataType::F8E5M2;
+    case DType::kE4M3FNUZ:
+      return ffi::DataType::F8E4M3FNUZ;
+    case DType::kE5M2FNUZ:
+      return ffi::DataType::F8E5M2FNUZ;
+    case DType::kBF16:
+      return ffi::DataType::BF16;
+    case DType::kF16:
+      return ffi::DataType::F16;
+    case DType::kF32:
+      return ffi::DataType::F32;
+    case DType::kE8M0:
+      return ffi::DataType::F8E8M0FNU;
+    case DType::kBool:
+      return ffi::DataType::PRED;
+    case DType::kS32:
+      return ffi::DataType::S32;
+    case DType::kOther:
+      break;
   }
+  return ffi::DataType::INVALID;
+}
+
+DType dtype_from(ffi::DataType xla_type) {
+  for (const ElementType& type : kElementTypes) {
+    if (xla_type_of(type.dtype) == xla_type) return type.dtype;
+  }
+  return DType::kOther;
 }
 
 DType fp8_named(std::string_view name) {

@@ -16,7 +16,14 @@ using enum DType;
 using Array = Trial::Array;
 using Shape = Trial::Shape;
 
-constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
+std::vector<DType> fp8_types() {
+  std::vector<DType> types;
+  for (const ElementType& type : kElementTypes) {
+    if (is_fp8(type.dtype)) types.push_back(type.dtype);
+  }
+  return types;
+}
+
 // Rows that reach a stream kernel and the blocked ones at every level. Each level takes one of the
 // other two counts of f32 rows to its staged kernel.
 constexpr int64_t kFew = 1, kSome = 6, kMore = 9, kMany = 27;
@@ -106,7 +113,7 @@ class Checker {
   // Each column of the result sees one code among zeros: NaN, infinities and subnormals too.
   void check_codes() {
     constexpr int64_t kCodes = 256, kDepth = 67;
-    for (const DType format : kFp8Types) {
+    for (const DType format : fp8_types()) {
       for (const bool along_k : {true, false}) {
         Array codes(format, along_k ? Shape{kCodes, kDepth} : Shape{kDepth, kCodes});
         for (int64_t code = 0; code < kCodes; ++code) {
@@ -223,7 +230,7 @@ class Checker {
   }
 
   void check_conversions() {
-    for (const DType format : kFp8Types) {
+    for (const DType format : fp8_types()) {
       for (const auto& [wide, scale] : {std::pair{kBF16, kF32}, {kF32, kE8M0}, {kF16, kF16}}) {
         Array input = any_of({-300, -0.001, 0, 0.01, 0.3, 1.1, 17, 99}, wide, {19, 45});
         reference_.narrow(&kNaN, 1, wide, input.bytes.data());
@@ -253,7 +260,7 @@ class Checker {
 
   void check_attention() {
     // The softmax of one key is one, and so the result is each code's value.
-    for (const DType format : kFp8Types) {
+    for (const DType format : fp8_types()) {
       Trial codes = attention(1, 1, 256, format);
       std::iota(codes.operands[2].bytes.begin(), codes.operands[2].bytes.end(), 0);
       check(codes);

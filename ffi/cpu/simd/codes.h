@@ -80,11 +80,6 @@ JAX_FP8_INLINE I32 round_magnitude(F32 size) {
   return (sum & 0xFFFF) + (binade >> kDropped) - ((128 - f.bias) << f.mantissa_bits);
 }
 
-constexpr int nan_code(DType t) {
-  if (format_of(t).fnuz) return 0x80;
-  return t == DType::kE4M3FN ? 0x7F : t == DType::kE5M2 ? 0x7E : 0x7E00;
-}
-
 // A plain cast, as JAX and ml_dtypes make it.
 template <DType kType>
 JAX_FP8_INLINE U32 encode_values(F32 x) {
@@ -102,7 +97,7 @@ JAX_FP8_INLINE U32 encode_values(F32 x) {
     constexpr int kBits = 8 * size_of(kType);
     const F32 size = lesser(magnitude(x), splat(2 * f.largest));
     I32 code = lesser(round_magnitude<kType>(size), I32{} + (f.largest_code + 1));
-    if constexpr (f.has_infinity) code = x != x ? I32{} + nan_code(kType) : code;
+    if constexpr (f.has_infinity) code = x != x ? I32{} + f.nan_code : code;
     I32 sign = (I32)((U32)x >> 31 << (kBits - 1));
     if constexpr (f.fnuz) sign &= code != 0;
     return (U32)(code | sign);

@@ -33,7 +33,7 @@ JAX_FP8_INLINE U32 saturating_codes(F32 x, F32 factor, F32 largest_input) {
   I32 sign = (I32)((U32)scaled >> 24) & 0x80;
   if constexpr (f.fnuz) sign &= size != 0;
   const I32 valid = (scaled == scaled) & (magnitude(x) <= largest_input);
-  return (U32)(valid < 0 ? size | sign : I32{} + nan_code(kType));
+  return (U32)(valid < 0 ? size | sign : I32{} + f.nan_code);
 }
 
 constexpr int kPieceVectors = kEncodePiece / kLanes;
@@ -86,7 +86,7 @@ void encode_row(const EncodeArgs& args) {
 }
 
 void encode(const EncodeArgs& args) {
-  with_dtype<DType::kBF16, DType::kF16, DType::kF32>(args.from_dtype, [&]<DType kFrom>() {
+  with_dtype<is_wide>(args.from_dtype, [&]<DType kFrom>() {
     with_fp8_or(args.to_dtype, [&]<DType kTo>() { encode_row<kFrom, kTo>(args); });
   });
 }

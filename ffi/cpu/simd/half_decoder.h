@@ -36,7 +36,7 @@ struct HalfDecoder<Instructions, DType::kE5M2> : Decoder<DType::kE5M2> {
 };
 
 template <typename Instructions, DType kType>
-  requires(format_of(kType).mantissa_bits == 3)
+  requires(is_fp8(kType) && format_of(kType).mantissa_bits == 3)
 struct HalfDecoder<Instructions, kType> {
   static constexpr float kChunkFactor = power_of_two(15 - format_of(kType).bias);
   // A code sign-extended and shifted left by 7 has a stray copy of its sign, in the exponent.
