@@ -4,8 +4,9 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -
 add_library(jax_fp8_cpu STATIC
   levels/portable.cc
   attention/attention.cc attention/mask.cc attention/tile.cc attention/vectors.cc attention/write.cc
-  gemm/blocked_product.cc gemm/epilogue_runner.cc gemm/gemm.cc gemm/operand_reader.cc gemm/packer.cc
-  gemm/plan.cc gemm/schedule.cc gemm/stream_product.cc
+  gemm/blocked_plans.cc gemm/blocked_product.cc gemm/epilogue_runner.cc gemm/gemm.cc
+  gemm/operand_reader.cc gemm/packer.cc gemm/plan.cc gemm/schedule.cc gemm/stream_plans.cc
+  gemm/stream_product.cc
   quantize/converter.cc quantize/quantize.cc
   reduce/reduce.cc reduce/window_folder.cc
   runtime/caches.cc runtime/gather.cc runtime/levels.cc runtime/parallel.cc runtime/scratch.cc

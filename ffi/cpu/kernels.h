@@ -1,4 +1,12 @@
 // The contract between the drivers, which are baseline code, and each level's inner loops.
+//
+// word   32 bits of an operand, ready to multiply: one f32, or two bf16 that are neighbours along
+// K. group  Two vectors of words: the width of a register tile. chunk  Two groups of elements: what
+// a stream kernel decodes at once. strip  A few rows of one operand, packed along K. Its words are
+// broadcast. panel  A group of columns of the other operand, packed across K. Its words fill
+// vectors. slice  The part of K that is packed at once. run    Consecutive elements, usually along
+// K, that share one scale. term   One of the two or three bf16 whose sum is exactly an f16 or an
+// f32. few    The smaller operand, where a stream kernel reads the larger straight from memory.
 #pragma once
 
 #include "cpu/tuning.h"
@@ -49,7 +57,7 @@ struct StreamArgs {
   int64_t out_stride;
   float* partial;     // For stream_along_n: room like `out`'s, for one run's sums.
   int64_t l2_floats;  // For staged_along_k: how much of `few` stays in cache.
-  int terms;          // For a TiledStream: the bf16 terms of each row.
+  int terms;          // With pack_tiles: the bf16 terms of each row.
 };
 
 struct StreamKernel {
@@ -58,21 +66,21 @@ struct StreamKernel {
   bool (*run)(const StreamArgs&);
   // Puts whole chunks of a row of `few` into the form that `run` reads, in place. May be null.
   void (*arrange)(float* values, int64_t count) = nullptr;
+  // If set, `few` is instead AMX tiles, with each term of each row apart. This packs them from f32
+  // rows of whole chunks, in order of K.
+  void (*pack_tiles)(const Window& rows, int terms, float* to) = nullptr;
+  // A faster kernel for e4m3fn, if the CPU multiplies subnormals at full speed. May be null.
+  const StreamKernel* by_subnormals = nullptr;
 };
 
-// A stream kernel whose `few` is a panel, with a column for each bf16 term of each row.
-struct TiledStream {
-  StreamKernel kernel = {};
-  // Packs f32 rows of whole chunks, in order of K.
-  void (*pack)(const Window& rows, int terms, float* to) = nullptr;
-};
+// The most terms, over all rows, that pack_tiles takes.
 inline constexpr int64_t kMaxTiledColumns = 64;
 
 JAX_FP8_INLINE constexpr int64_t tiled_words(int64_t columns, int64_t k) {
   return round_up(columns, 16) * round_up(k, 64) / 2;
 }
 
-// Kernels::stream_subnormals scales `few` up, so it takes only magnitudes under this.
+// StreamKernel::by_subnormals scales `few` up, so it takes only magnitudes under this.
 inline constexpr float kSubnormalStreamLimit = 0x1p16f;
 
 // The longest slice of K that a blocked product packs at once, in words.
@@ -94,7 +102,7 @@ JAX_FP8_INLINE constexpr int64_t depth_in_words(bool paired, int64_t k) {
   return paired ? round_up(k, 32) / 2 : k;
 }
 
-// out (+)= strip x panels. A word is one f32, or two bf16 that are neighbours along K.
+// out (+)= strip x panels.
 struct TileArgs {
   const float* strip;   // [rows][kStripStride]
   const float* panels;  // [cols / group][depth][group], panel_stride apart.
@@ -213,12 +221,11 @@ struct Bf16Kernels {
   void (*pair_terms)(const Window& from, int term, bool across_rows, const Words& to);
   StreamKernel stream_along_k;  // For an FP8 weight, and rows that bf16 holds.
   // For an FP8 weight whose runs are whole chunks, or MXFP8's. Only AMX has it.
-  TiledStream staged_along_k;
+  StreamKernel tiled_along_k;
 };
 
 struct Kernels {
-  int group;  // Two vectors.
-  int chunk;  // Elements that a stream kernel decodes at once.
+  int group, chunk;
 
   void (*widen)(const Window& from, const Words& to);
   // For FP8, with scales as [row][run] and runs of whole groups.
@@ -238,9 +245,6 @@ struct Kernels {
   StreamKernel stream_along_k, stream_along_n;  // The weight is [N][K], and [K][N].
   // As stream_along_k, for any number of rows. `out` has room for whole groups.
   StreamKernel staged_along_k;
-  // A faster stream_along_k for e4m3fn, if the CPU multiplies subnormals at full speed. May be
-  // null.
-  StreamKernel stream_subnormals;
   TileKernel fma;
 
   // Folds the rows of `from` into partials[col]. `partials` has room for whole vectors.

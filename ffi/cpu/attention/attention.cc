@@ -35,6 +35,11 @@ Multiplier multiplier(const AttentionProblem& p, const Kernels& kernels) {
   return splits ? Multiplier::kBf16Terms : Multiplier::kF32;
 }
 
+AttentionTile make_tile(const AttentionProblem& p, const Kernels& kernels, int64_t rows) {
+  return lay_out_scratch(
+      [&](Arena& arena) { return AttentionTile(p, kernels, multiplier(p, kernels), rows, arena); });
+}
+
 // `keys` counts those of every head.
 int64_t threads_worth_waking(const AttentionProblem& p, const Tuning& tuning, double keys) {
   const double arithmetic = 1. * p.rows / tuning.multiplies_per_byte;
@@ -49,9 +54,8 @@ void run_tiles(const AttentionProblem& p, const Kernels& kernels, const Pool& po
                int64_t tile_rows, std::span<const int64_t> stage_ends, Body body) {
   run_stages(pool, threads, stage_ends, [&](TaskQueue& queue) {
     const FloatMode mode(Subnormals::kFlushed);
-    const Multiplier how = multiplier(p, kernels);
-    AttentionTile tile(p, kernels, how, tile_rows);
-    const TileKernel& kernel = tile_kernel(how, kernels);
+    AttentionTile tile = make_tile(p, kernels, tile_rows);
+    const TileKernel& kernel = tile_kernel(multiplier(p, kernels), kernels);
     if (kernel.begin) kernel.begin();
     while (const auto task = queue.take()) body(tile, *task);
     if (kernel.end) kernel.end();
@@ -92,7 +96,7 @@ bool has_masks_of_previous(const AttentionProblem& p, int64_t head) {
 // Looking first lets the tasks and the threads follow the tokens, and not the cache's capacity.
 std::vector<HeadKeys> find_visible_keys(const AttentionProblem& p, const Kernels& kernels) {
   const FloatMode mode(Subnormals::kFlushed);
-  AttentionTile tile(p, kernels, multiplier(p, kernels), p.rows);
+  AttentionTile tile = make_tile(p, kernels, p.rows);
   std::vector<HeadKeys> heads;
   HeadKeys found{};
   for (int64_t head = 0, saved = 0; head < p.heads; ++head) {

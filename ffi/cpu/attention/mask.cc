@@ -25,19 +25,14 @@ std::pair<T, T> extremes(const T* values, int64_t count) {
 
 }  // namespace
 
-int64_t AttentionMask::scratch_floats(const AttentionProblem& p) {
-  return (1 + kMaxStripRows + p.masks.size() + p.program.conditions.size()) * kBlockKeys;
-}
-
-AttentionMask::AttentionMask(const AttentionProblem& problem, const Kernels& kernels,
-                             float* scratch)
+AttentionMask::AttentionMask(const AttentionProblem& problem, const Kernels& kernels, Arena& arena)
     : p_(problem),
       kernels_(kernels),
       sides_(p_.masks.size() + p_.biases.size()),
       only_masks_(std::ranges::all_of(p_.program.steps, is_masking)),
-      bias_(scratch),
-      ceilings_(bias_ + kBlockKeys),
-      values_(ceilings_ + kMaxStripRows * kBlockKeys) {}
+      bias_(arena.take(kBlockKeys)),
+      ceilings_(arena.take(kMaxStripRows * kBlockKeys)),
+      values_(arena.take((p_.masks.size() + p_.program.conditions.size()) * kBlockKeys)) {}
 
 void AttentionMask::start_tile(int64_t head, Range rows) {
   offsets_.clear();

@@ -6,6 +6,7 @@
 
 #include "attention_problem.h"
 #include "cpu/runtime/gather.h"
+#include "cpu/runtime/scratch.h"
 
 namespace jax_fp8::cpu {
 
@@ -14,9 +15,7 @@ inline constexpr int64_t kBlockKeys = 256;
 
 class AttentionMask {
  public:
-  static int64_t scratch_floats(const AttentionProblem& problem);
-
-  AttentionMask(const AttentionProblem& problem, const Kernels& kernels, float* scratch);
+  AttentionMask(const AttentionProblem& problem, const Kernels& kernels, Arena& arena);
 
   // Later rows count from the first of these.
   void start_tile(int64_t head, Range rows);

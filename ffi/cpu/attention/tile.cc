@@ -3,8 +3,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "cpu/runtime/scratch.h"
-
 namespace jax_fp8::cpu {
 namespace {
 
@@ -20,46 +18,21 @@ bool needs_hidden_keys(const RunningSoftmax& softmax) {
 
 }  // namespace
 
-struct AttentionTile::Scratch {
-  float *queries, *totals, *scores, *mixed, *mask, *keys, *values;
-
-  Scratch(const AttentionProblem& p, Multiplier multiplier, int64_t rows) {
-    const int64_t sizes[] = {rows * padded_stride(p.key.depth),
-                             rows * padded_stride(p.value.depth),
-                             kMaxStripRows * kStripStride,
-                             kMaxStripRows * padded_stride(p.value.depth),
-                             AttentionMask::scratch_floats(p),
-                             VectorProduct::scratch_floats(p.key, p.length, multiplier),
-                             VectorProduct::scratch_floats(p.value, p.length, multiplier)};
-    float* next = thread_scratch(std::accumulate(sizes, std::end(sizes), int64_t{0}));
-    const int64_t* size = sizes;
-    for (float** area : {&queries, &totals, &scores, &mixed, &mask, &keys, &values}) {
-      *area = next;
-      next += *size++;
-    }
-  }
-};
-
-AttentionTile::AttentionTile(const AttentionProblem& problem, const Kernels& kernels,
-                             Multiplier multiplier, int64_t max_rows)
-    : AttentionTile(problem, kernels, multiplier, Scratch(problem, multiplier, max_rows)) {}
-
 AttentionTile::AttentionTile(const AttentionProblem& p, const Kernels& kernels,
-                             Multiplier multiplier, const Scratch& scratch)
+                             Multiplier multiplier, int64_t max_rows, Arena& arena)
     : p_(p),
       kernels_(kernels),
       strip_rows_(multiplier == Multiplier::kStream ? kMaxStripRows
                                                     : tile_kernel(multiplier, kernels).rows),
       query_stride_(padded_stride(p.key.depth)),
       value_stride_(padded_stride(p.value.depth)),
-      queries_(scratch.queries),
-      totals_(scratch.totals),
-      scores_(scratch.scores),
-      mixed_(scratch.mixed),
-      mask_(p, kernels, scratch.mask),
-      keys_(kernels, p.key, p.length, VectorProduct::Sums::kOverDepth, multiplier, scratch.keys),
-      values_(kernels, p.value, p.length, VectorProduct::Sums::kOverPositions, multiplier,
-              scratch.values) {}
+      queries_(arena.take(max_rows * query_stride_)),
+      totals_(arena.take(max_rows * value_stride_)),
+      scores_(arena.take(kMaxStripRows * kStripStride)),
+      mixed_(arena.take(kMaxStripRows * value_stride_)),
+      mask_(p, kernels, arena),
+      keys_(kernels, p.key, p.length, VectorProduct::Sums::kOverDepth, multiplier, arena),
+      values_(kernels, p.value, p.length, VectorProduct::Sums::kOverPositions, multiplier, arena) {}
 
 void AttentionTile::start(int64_t head, Range rows) {
   head_ = head;

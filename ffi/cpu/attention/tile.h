@@ -8,9 +8,8 @@ namespace jax_fp8::cpu {
 
 class AttentionTile {
  public:
-  // Takes this thread's scratch.
   AttentionTile(const AttentionProblem& problem, const Kernels& kernels, Multiplier multiplier,
-                int64_t max_rows);
+                int64_t max_rows, Arena& arena);
 
   void start(int64_t head, Range rows);
   // From the first key that some row sees to the last. It reads no key.
@@ -30,10 +29,6 @@ class AttentionTile {
   void finish();
 
  private:
-  struct Scratch;
-  AttentionTile(const AttentionProblem& problem, const Kernels& kernels, Multiplier multiplier,
-                const Scratch& scratch);
-
   void clear();
   void load_queries();
   // `look` takes a strip and a block, and gives the keys to attend to.

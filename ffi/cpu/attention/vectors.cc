@@ -3,31 +3,9 @@
 #include <utility>
 
 namespace jax_fp8::cpu {
-namespace {
-
-struct Layout {
-  int64_t keys, depth, spare, staged, strip, panels, end;
-
-  Layout(const Vectors& v, int64_t length, bool packs)
-      : keys(round_up(std::min(length, kBlockKeys), kPadding)), depth(round_up(v.depth, kPadding)) {
-    const int64_t row = padded_stride(v.along_depth ? depth : keys);
-    spare = kBlockKeys;
-    staged = spare + kPadding * row;
-    strip = staged + (v.along_depth ? keys : depth) * row;
-    panels = strip + (packs ? kMaxStripRows * kStripStride : 0);
-    end = panels + (packs ? keys * depth : 0);
-  }
-};
-
-}  // namespace
-
-int64_t VectorProduct::scratch_floats(const Vectors& vectors, int64_t length,
-                                      Multiplier multiplier) {
-  return Layout(vectors, length, multiplier != Multiplier::kStream).end;
-}
 
 VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int64_t length,
-                             Sums sums, Multiplier multiplier, float* scratch)
+                             Sums sums, Multiplier multiplier, Arena& arena)
     : kernels_(kernels),
       v_(vectors),
       length_(length),
@@ -35,13 +13,15 @@ VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int
       packs_(multiplier != Multiplier::kStream),
       paired_(multiplier == Multiplier::kBf16Terms),
       dots_(vectors.along_depth == (sums == Sums::kOverDepth)) {
-  const Layout layout(vectors, length, packs_);
-  panel_stride_ = words(sums == Sums::kOverDepth ? layout.depth : layout.keys) * kernels.group;
-  scales_ = scratch;
-  spare_ = scratch + layout.spare;
-  staged_ = scratch + layout.staged;
-  strip_ = scratch + layout.strip;
-  panels_ = scratch + layout.panels;
+  const int64_t keys = round_up(std::min(length, kBlockKeys), kPadding);
+  const int64_t depth = round_up(vectors.depth, kPadding);
+  const int64_t row = padded_stride(vectors.along_depth ? depth : keys);
+  panel_stride_ = words(sums == Sums::kOverDepth ? depth : keys) * kernels.group;
+  scales_ = arena.take(kBlockKeys);
+  spare_ = arena.take(kPadding * row);
+  staged_ = arena.take((vectors.along_depth ? keys : depth) * row);
+  strip_ = arena.take(packs_ ? kMaxStripRows * kStripStride : 0);
+  panels_ = arena.take(packs_ ? keys * depth : 0);
 }
 
 void VectorProduct::start_head(int64_t head) {

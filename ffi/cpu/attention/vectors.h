@@ -27,10 +27,8 @@ class VectorProduct {
   // A product with keys sums over the depth, and one with values over the positions.
   enum class Sums : bool { kOverDepth, kOverPositions };
 
-  static int64_t scratch_floats(const Vectors& vectors, int64_t length, Multiplier multiplier);
-
   VectorProduct(const Kernels& kernels, const Vectors& vectors, int64_t length, Sums sums,
-                Multiplier multiplier, float* scratch);
+                Multiplier multiplier, Arena& arena);
 
   void start_head(int64_t head);
   // Nothing is read until it is multiplied.

@@ -2,7 +2,6 @@
 // packed into L1 just before it meets them.
 #include <algorithm>
 
-#include "cpu/gemm/packer.h"
 #include "cpu/gemm/tile_product.h"
 
 namespace jax_fp8::cpu {
@@ -18,29 +17,16 @@ Lookahead rows_of(Lookahead array, Range rows) {
   return array;
 }
 
-// The packer's scratch comes first.
-struct BlockedLayout {
-  int64_t strips, row_scales, row_scale_stride, own_panels, end;
-
-  BlockedLayout(const GemmPlan& plan, const PanelLayout& panels) {
-    strips = Packer::scratch_floats(plan);
-    row_scales = strips + kTransposedRows * kStripStride;
-    row_scale_stride = padded_stride(plan.tile_rows);
-    own_panels = row_scales + runs_per_slice(plan) * row_scale_stride;
-    end = own_panels + (plan.shares_panels ? 0 : panels.slice_stride);
-  }
-};
-
 class BlockedProduct {
  public:
-  explicit BlockedProduct(const TileProduct& tile)
+  BlockedProduct(const TileProduct& tile, const BlockedScratch& scratch)
       : t_(tile),
         plan_(tile.plan),
         group_(tile.kernels.group),
         kernel_(plan_.paired ? tile.kernels.bf16->tile : tile.kernels.fma),
         panels_(plan_, tile.k, group_),
-        layout_(plan_, panels_),
-        packer_(tile.kernels, plan_, tile.scratch) {}
+        scratch_(scratch),
+        packer_(scratch.packer) {}
 
   void pack_panels(int64_t slice, float* to) const {
     const Range k = slice_at(slice);
@@ -58,8 +44,8 @@ class BlockedProduct {
       if (plan_.shares_panels) {
         multiply_slice(slice, t_.shared_panels + slice * panels_.slice_stride, finish);
       } else {
-        pack_panels(slice, at(layout_.own_panels));
-        multiply_slice(slice, at(layout_.own_panels), finish);
+        pack_panels(slice, scratch_.own_panels);
+        multiply_slice(slice, scratch_.own_panels, finish);
       }
     }
     if (kernel_.end) kernel_.end();
@@ -67,7 +53,6 @@ class BlockedProduct {
   }
 
  private:
-  float* at(int64_t offset) const { return t_.scratch + offset; }
   Range slice_at(int64_t slice) const { return piece({0, t_.k}, plan_.k_step, slice); }
 
   // The strips that follow `done` rows of a slice.
@@ -89,9 +74,9 @@ class BlockedProduct {
     args.panel_stride = panels_.panel_stride;
     args.out_stride = t_.sums_stride;
     if (plan_.scaled_run) {
-      packer_.pack_scales(t_.strip, t_.rows, k, at(layout_.row_scales), layout_.row_scale_stride);
+      packer_.pack_scales(t_.strip, t_.rows, k, scratch_.row_scales, scratch_.row_scale_stride);
       const int64_t run = depth_in_words(plan_.paired, plan_.scaled_run);
-      args.row_scales = {nullptr, layout_.row_scale_stride, run};
+      args.row_scales = {nullptr, scratch_.row_scale_stride, run};
       args.col_scales = {panels + panels_.scales, panels_.scale_stride, run};
     }
     // What is needed soonest comes first: the next strips, and then what follows the slice. Shared
@@ -115,15 +100,14 @@ class BlockedProduct {
         });
       }
       for (int strip_term = 0; strip_term < plan_.strip_terms; ++strip_term) {
-        packer_.pack(t_.strip, rows, k, strip_term, true,
-                     {at(layout_.strips), kStripStride, group_});
+        packer_.pack(t_.strip, rows, k, strip_term, true, {scratch_.strips, kStripStride, group_});
         for (int panel_term = 0; panel_term < plan_.panel_terms; ++panel_term) {
           args.panels = panels + panel_term * panels_.term_stride;
           args.accumulate = slice > 0 || strip_term > 0 || panel_term > 0;
           for (int64_t row = 0; row < rows.count; row += kernel_.rows) {
-            args.strip = at(layout_.strips) + row * kStripStride;
+            args.strip = scratch_.strips + row * kStripStride;
             args.rows = std::min<int64_t>(kernel_.rows, rows.count - row);
-            if (plan_.scaled_run) args.row_scales.data = at(layout_.row_scales) + done + row;
+            if (plan_.scaled_run) args.row_scales.data = scratch_.row_scales + done + row;
             args.out = t_.sums + (done + row) * t_.sums_stride;
             kernel_.run(args);
           }
@@ -138,8 +122,8 @@ class BlockedProduct {
   const int64_t group_;
   const TileKernel& kernel_;
   const PanelLayout panels_;
-  const BlockedLayout layout_;
-  const Packer packer_;
+  const BlockedScratch& scratch_;
+  const Packer& packer_;
 };
 
 }  // namespace
@@ -156,17 +140,23 @@ PanelLayout::PanelLayout(const GemmPlan& plan, int64_t k, int64_t group) {
   slices = ceil_div(k, plan.k_step);
 }
 
-int64_t blocked_scratch(const GemmPlan& plan, int64_t k, int64_t group) {
-  return BlockedLayout(plan, PanelLayout(plan, k, group)).end;
-}
+BlockedScratch::BlockedScratch(const Kernels& kernels, const GemmPlan& plan, int64_t k,
+                               Arena& arena)
+    : packer(kernels, plan, arena),
+      row_scale_stride(padded_stride(plan.tile_rows)),
+      strips(arena.take(kTransposedRows * kStripStride)),
+      row_scales(arena.take(runs_per_slice(plan) * row_scale_stride)),
+      own_panels(
+          arena.take(plan.shares_panels ? 0 : PanelLayout(plan, k, kernels.group).slice_stride)) {}
 
-void pack_shared_panels(const TileProduct& tile, int64_t slice) {
+void pack_shared_panels(const TileProduct& tile, const BlockedScratch& scratch, int64_t slice) {
   const PanelLayout layout(tile.plan, tile.k, tile.kernels.group);
-  BlockedProduct(tile).pack_panels(slice, tile.shared_panels + slice * layout.slice_stride);
+  BlockedProduct(tile, scratch)
+      .pack_panels(slice, tile.shared_panels + slice * layout.slice_stride);
 }
 
-void blocked_product(const TileProduct& tile, const Finish& finish) {
-  BlockedProduct(tile).run(finish);
+void blocked_product(const TileProduct& tile, const BlockedScratch& scratch, const Finish& finish) {
+  BlockedProduct(tile, scratch).run(finish);
 }
 
 }  // namespace jax_fp8::cpu

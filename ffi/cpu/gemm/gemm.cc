@@ -18,7 +18,7 @@ class Worker {
       : p_(problem), kernels_(kernels), shared_(shared) {}
 
   void run(const Section& section, int64_t task) {
-    if (&section != section_) lay_out_scratch(section);
+    if (&section != section_) start_section(section);
     const GemmPlan& plan = section.plan;
     // Tasks go by batch, then by row of tiles or by slice, then by column of tiles.
     const int64_t col_tiles = section.col_tiles(), col_tile = task % col_tiles;
@@ -37,29 +37,29 @@ class Worker {
                      section.k,
                      sums_,
                      padded_stride(plan.tile_cols),
-                     product_,
                      nullptr};
     if (plan.shares_panels) {
       const int64_t column_floats = PanelLayout(plan, section.k, kernels_.group).floats();
       tile.shared_panels =
           shared_ + section.shared_offset + (nth_batch * col_tiles + col_tile) * column_floats;
     }
-    if (section.packs) return pack_shared_panels(tile, step);
+    if (section.packs) return pack_shared_panels(tile, *blocked_, step);
 
     tile.rows = piece(section.rows, plan.tile_rows, step);
     if (section.k == 0) {
       std::fill_n(sums_, tile.rows.count * tile.sums_stride, 0.f);
-    } else if (plan.streams()) {
+    } else if (plan.stream) {
       tile.panel.prefetch_row_scales(tile.cols);
-      if (std::exchange(packed_batch_, batch) != batch) packed_for_ = nullptr;
-      stream_product(tile, packed_for_);
+      if (std::exchange(packed_batch_, batch) != batch) stream_->packed_for = nullptr;
+      stream_product(tile, *stream_);
     } else {
       const int count = epilogue_lookaheads(p_, batch, plan.swapped ? tile.cols : tile.rows,
                                             plan.swapped ? tile.rows : tile.cols, lookaheads_);
       tile.epilogue_arrays = std::span(lookaheads_).first(count);
       const SumsTile sums = sums_of(tile, batch, lhs, rhs);
-      return blocked_product(
-          tile, [&](Range rows) { finish(plan, plan.swapped ? sums : sums.part(rows)); });
+      return blocked_product(tile, *blocked_, [&](Range rows) {
+        finish(plan, plan.swapped ? sums : sums.part(rows));
+      });
     }
     finish(plan, sums_of(tile, batch, lhs, rhs));
   }
@@ -67,24 +67,22 @@ class Worker {
   const AbsMaxBits& absmax() const { return absmax_; }
 
  private:
-  void lay_out_scratch(const Section& section) {
+  void start_section(const Section& section) {
     const GemmPlan& plan = section.plan;
     const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
-    const int64_t sizes[] = {round_up(plan.tile_rows, kPadding) * wide,
-                             plan.swapped ? kPadding * tall : 0,
-                             std::max(tall, wide),
-                             std::max(tall, wide),
-                             epilogue_scratch(p_.epilogue),
-                             plan.streams() ? stream_scratch(plan, section.k)
-                                            : blocked_scratch(plan, section.k, kernels_.group)};
-    float* next = thread_scratch(std::accumulate(sizes, std::end(sizes), int64_t{0}));
-    const int64_t* size = sizes;
-    for (float** area : {&sums_, &turned_, &row_scales_, &col_scales_, &values_, &product_}) {
-      *area = next;
-      next += *size++;
-    }
+    lay_out_scratch([&](Arena& arena) {
+      sums_ = arena.take(round_up(plan.tile_rows, kPadding) * wide);
+      turned_ = arena.take(plan.swapped ? kPadding * tall : 0);
+      row_scales_ = arena.take(std::max(tall, wide));
+      col_scales_ = arena.take(std::max(tall, wide));
+      values_ = arena.take(epilogue_scratch(p_.epilogue));
+      if (plan.stream) {
+        stream_.emplace(plan, section.k, arena);
+      } else {
+        blocked_.emplace(kernels_, plan, section.k, arena);
+      }
+    });
     section_ = &section;
-    packed_batch_ = -1;
   }
 
   // The tile's place in the result, and its scales.
@@ -127,8 +125,9 @@ class Worker {
   float* const shared_;
   const Section* section_ = nullptr;
   int64_t packed_batch_ = -1;
-  const StreamKernel* packed_for_ = nullptr;
-  float *sums_, *turned_, *row_scales_, *col_scales_, *values_, *product_;
+  float *sums_, *turned_, *row_scales_, *col_scales_, *values_;
+  std::optional<StreamScratch> stream_;
+  std::optional<BlockedScratch> blocked_;
   Lookahead lookaheads_[kMaxEpilogueArrays];
   AbsMaxBits absmax_ = {};
 };

@@ -8,10 +8,6 @@ namespace {
 // Source rows staged at once, few enough to stay in L1.
 constexpr int64_t kRowsInL1 = 32;
 
-int64_t staged_stride(const GemmPlan& plan) {
-  return padded_stride(std::max({plan.k_step, plan.tile_cols, kTransposedRows}));
-}
-
 void prefetch(const Lookahead& lines) {
   for (int64_t row = 0; row < lines.rows; ++row) {
     for (int64_t at = 0; at < lines.row_bytes; at += 64) {
@@ -22,17 +18,13 @@ void prefetch(const Lookahead& lines) {
 
 }  // namespace
 
-int64_t Packer::scratch_floats(const GemmPlan& plan) {
-  return (2 * kRowsInL1 + 1) * staged_stride(plan);
-}
-
-Packer::Packer(const Kernels& kernels, const GemmPlan& plan, float* scratch)
+Packer::Packer(const Kernels& kernels, const GemmPlan& plan, Arena& arena)
     : kernels_(kernels),
       plan_(plan),
-      stride_(staged_stride(plan)),
-      staged_(scratch),
-      words_(staged_ + kRowsInL1 * stride_),
-      spare_(words_ + kRowsInL1 * stride_) {}
+      stride_(padded_stride(std::max({plan.k_step, plan.tile_cols, kTransposedRows}))),
+      staged_(arena.take(kRowsInL1 * stride_)),
+      words_(arena.take(kRowsInL1 * stride_)),
+      spare_(arena.take(stride_)) {}
 
 // The words of a window of at most kRowsInL1 source rows, the way that the operand lies.
 void Packer::read_words(const OperandReader& from, Range rows, Range k, int term,
@@ -64,7 +56,7 @@ void Packer::read_words(const OperandReader& from, Range rows, Range k, int term
   if (from.k_contiguous()) {
     staged.cols = round_up(k.count, 32);
   } else {
-    std::fill(staged_ + staged.rows * stride_, words_, 0.f);
+    std::fill(staged_ + staged.rows * stride_, staged_ + kRowsInL1 * stride_, 0.f);
     staged.rows = kRowsInL1;
   }
   kernels_.bf16->pair_terms(staged, term, !from.k_contiguous(), to);

@@ -3,6 +3,7 @@
 
 #include "cpu/gemm/operand_reader.h"
 #include "cpu/gemm/plan.h"
+#include "cpu/runtime/scratch.h"
 
 namespace jax_fp8::cpu {
 
@@ -11,9 +12,7 @@ inline constexpr int64_t kTransposedRows = 96;
 
 class Packer {
  public:
-  static int64_t scratch_floats(const GemmPlan& plan);
-
-  Packer(const Kernels& kernels, const GemmPlan& plan, float* scratch);
+  Packer(const Kernels& kernels, const GemmPlan& plan, Arena& arena);
 
   // Writes words as [rows][k] if `along_k`, else as [k][rows].
   void pack(const OperandReader& from, Range rows, Range k, int term, bool along_k,

@@ -17,15 +17,14 @@ struct GemmPlan {
   bool swapped = false;  // The strip operand is the rhs, so tiles are computed transposed.
   int64_t tile_rows = 0, tile_cols = 0;  // MC and NC
   int64_t k_step = 0;                    // KC
-  bool paired = false;                   // A word is two bf16.
+  bool paired = false;                   // In a blocked product, a word is two bf16.
   // The panels are packed once for all tiles, and not by each.
   bool shares_panels = false;
 
   int strip_terms = 1, panel_terms = 1;  // bf16 terms that each operand is split into.
   int64_t scaled_run = 0;                // If not 0, the sums of each such run of K are scaled.
 
-  bool streams() const { return kernel != Kernel::kBlockedF32 && kernel != Kernel::kBlockedBF16; }
-  bool stages_tiles() const { return kernel == Kernel::kStagedAlongK && paired; }
+  const StreamKernel* stream = nullptr;  // Null in a blocked product.
 };
 
 // A scale along K is multiplied into its operand as that is packed, if the words can hold the

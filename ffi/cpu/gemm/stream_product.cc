@@ -7,86 +7,62 @@
 namespace jax_fp8::cpu {
 namespace {
 
-// The rows of a TiledStream are widened this much of K at a time, which stays in cache.
+// Rows on their way into tiles are widened this much of K at a time, which stays in cache.
 constexpr int64_t kTiledDepth = 256;
 
-struct StreamLayout {
-  int64_t few_stride, spare, scales, partial, panel, end;
-
-  StreamLayout(const GemmPlan& plan, int64_t k) {
-    const int64_t depth = std::min(plan.k_step, k);
-    const bool along_k = plan.kernel != Kernel::kStreamAlongN;
-    // The plan admits runs of 16 or more along K, and 8 or more across it, with short steps.
-    const int64_t runs = along_k ? ceil_div(depth, 16) : ceil_div(std::min<int64_t>(depth, 512), 8);
-    few_stride = padded_stride(plan.stages_tiles() ? kTiledDepth : depth);
-    const int64_t scale_stride = padded_stride(along_k ? runs + 1 : plan.tile_cols);
-    spare = plan.tile_rows * few_stride;
-    scales = spare + few_stride + kPadding * padded_stride(plan.tile_rows);
-    partial = scales + scale_stride * (along_k ? plan.tile_cols : runs);
-    panel = partial + kMaxStreamRows * padded_stride(plan.tile_cols);
-    end = panel + (plan.stages_tiles() ? tiled_words(plan.tile_rows * plan.strip_terms, depth) : 0);
-  }
-};
-
-const StreamKernel& choose_kernel(const TileProduct& t, const float* few, int64_t stride,
-                                  int64_t count) {
-  const Kernels& kernels = t.kernels;
-  if (t.plan.kernel == Kernel::kStagedAlongK) return kernels.staged_along_k;
-  if (t.plan.kernel == Kernel::kStreamAlongN) return kernels.stream_along_n;
-  if (t.plan.paired) return kernels.bf16->stream_along_k;
-  bool subnormals = kernels.tuning.fast_subnormals && t.panel.dtype() == DType::kE4M3FN;
-  for (int64_t i = 0; subnormals && i < t.rows.count; ++i) {
-    subnormals = kernels.absmax(few + i * stride, count) < bits_of(kSubnormalStreamLimit);
-  }
-  return subnormals ? kernels.stream_subnormals : kernels.stream_along_k;
-}
-
 // To f32 rows, with their scales along K, and zero-padded to whole chunks.
-void widen_few(const TileProduct& t, Range k, const StreamLayout& layout) {
-  float *few = t.scratch, *spare = t.scratch + layout.spare;
-  const int64_t stride = layout.few_stride;
+void widen_few(const TileProduct& t, Range k, const StreamScratch& s) {
   if (t.strip.k_contiguous()) {
-    t.strip.stage(t.rows, k, true, few, stride, spare);
+    t.strip.stage(t.rows, k, true, s.few, s.few_stride, s.spare);
   } else {
     const int64_t width = round_up(t.rows.count, kPadding);
-    float* staged = spare + width;
     for (int64_t done = 0; done < k.count; done += kPadding) {
       const Range part{k.start + done, std::min(kPadding, k.count - done)};
-      t.strip.stage(t.rows, part, true, staged, width, spare);
+      t.strip.stage(t.rows, part, true, s.turned, width, s.spare);
       for (int64_t i = 0; i < t.rows.count; ++i) {
         for (int64_t j = 0; j < part.count; ++j) {
-          few[i * stride + done + j] = staged[j * width + i];
+          s.few[i * s.few_stride + done + j] = s.turned[j * width + i];
         }
       }
     }
   }
   const int64_t padded = round_up(k.count, t.kernels.chunk);
   for (int64_t i = 0; i < t.rows.count; ++i) {
-    std::fill(few + i * stride + k.count, few + i * stride + padded, 0.f);
+    std::fill(s.few + i * s.few_stride + k.count, s.few + i * s.few_stride + padded, 0.f);
   }
 }
 
+bool can_use_subnormals(const TileProduct& t, Range k, const StreamScratch& s) {
+  if (!t.plan.stream->by_subnormals || !t.kernels.tuning.fast_subnormals) return false;
+  if (t.panel.dtype() != DType::kE4M3FN) return false;
+  for (int64_t i = 0; i < t.rows.count; ++i) {
+    if (t.kernels.absmax(s.few + i * s.few_stride, k.count) >= bits_of(kSubnormalStreamLimit))
+      return false;
+  }
+  return true;
+}
+
 // These return the kernel that the rows are packed for.
-const StreamKernel& pack_rows(const TileProduct& t, Range k, const StreamLayout& layout) {
-  widen_few(t, k, layout);
-  const StreamKernel& kernel = choose_kernel(t, t.scratch, layout.few_stride, k.count);
+const StreamKernel& pack_rows(const TileProduct& t, Range k, const StreamScratch& s) {
+  widen_few(t, k, s);
+  const StreamKernel& kernel =
+      can_use_subnormals(t, k, s) ? *t.plan.stream->by_subnormals : *t.plan.stream;
   for (int64_t i = 0; kernel.arrange && i < t.rows.count; ++i) {
-    kernel.arrange(t.scratch + i * layout.few_stride, round_up(k.count, t.kernels.chunk));
+    kernel.arrange(s.few + i * s.few_stride, round_up(k.count, t.kernels.chunk));
   }
   return kernel;
 }
 
-const StreamKernel& pack_panel(const TileProduct& t, Range k, const StreamLayout& layout) {
-  const TiledStream& tiled = t.kernels.bf16->staged_along_k;
+const StreamKernel& pack_tiles(const TileProduct& t, Range k, const StreamScratch& s) {
   const int terms = t.plan.strip_terms;
   for (int64_t i = 0; i * kTiledDepth < k.count; ++i) {
     const Range part = piece(k, kTiledDepth, i);
-    widen_few(t, part, layout);
+    widen_few(t, part, s);
     const int64_t padded = round_up(part.count, t.kernels.chunk);
-    tiled.pack({DType::kF32, t.scratch, t.rows.count, padded, layout.few_stride}, terms,
-               t.scratch + layout.panel + tiled_words(t.rows.count * terms, i * kTiledDepth));
+    t.plan.stream->pack_tiles({DType::kF32, s.few, t.rows.count, padded, s.few_stride}, terms,
+                              s.tiles + tiled_words(t.rows.count * terms, i * kTiledDepth));
   }
-  return tiled.kernel;
+  return *t.plan.stream;
 }
 
 // A NaN weight makes its whole column of the result NaN.
@@ -102,14 +78,25 @@ void poison_nan_columns(const TileProduct& t, const Window& weight) {
 
 }  // namespace
 
-int64_t stream_scratch(const GemmPlan& plan, int64_t k) { return StreamLayout(plan, k).end; }
+StreamScratch::StreamScratch(const GemmPlan& plan, int64_t k, Arena& arena) {
+  const int64_t depth = std::min(plan.k_step, k);
+  const bool along_k = plan.kernel != Kernel::kStreamAlongN, tiled = plan.stream->pack_tiles;
+  // The plan admits runs of 16 or more along K, and 8 or more across it, with short steps.
+  const int64_t runs = along_k ? ceil_div(depth, 16) : ceil_div(std::min<int64_t>(depth, 512), 8);
+  const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
+  few_stride = padded_stride(tiled ? kTiledDepth : depth);
+  few = arena.take(plan.tile_rows * few_stride);
+  spare = arena.take(std::max(few_stride, tall));
+  turned = arena.take(kPadding * tall);
+  scales = arena.take(along_k ? plan.tile_cols * padded_stride(runs + 1) : runs * wide);
+  partial = arena.take(along_k ? 0 : plan.tile_rows * wide);
+  tiles = arena.take(tiled ? tiled_words(plan.tile_rows * plan.strip_terms, depth) : 0);
+}
 
-void stream_product(const TileProduct& t, const StreamKernel*& packed_for) {
-  const StreamLayout layout(t.plan, t.k);
+void stream_product(const TileProduct& t, StreamScratch& s) {
   const int64_t l2_floats = t.kernels.tuning.caches.l2 / 2 / sizeof(float);
   const int64_t run = t.panel.scale_run();
-  const bool tiled = t.plan.stages_tiles();
-  const float* few = t.scratch + (tiled ? layout.panel : 0);
+  const bool tiled = t.plan.stream->pack_tiles;
   std::fill_n(t.sums, t.rows.count * t.sums_stride, 0.f);
   for (int64_t start = 0; start < t.k;) {
     Range k{start, std::min(t.plan.k_step, t.k - start)};
@@ -118,15 +105,14 @@ void stream_product(const TileProduct& t, const StreamKernel*& packed_for) {
       k.count = (start + k.count) / run * run - start;
     }
     if (run && start % run) k.count = std::min(k.count, run - start % run);
-    if (!packed_for || k.count != t.k) {
-      packed_for = tiled ? &pack_panel(t, k, layout) : &pack_rows(t, k, layout);
+    if (!s.packed_for || k.count != t.k) {
+      s.packed_for = tiled ? &pack_tiles(t, k, s) : &pack_rows(t, k, s);
     }
     RunScales scales;
-    if (run) scales = t.panel.read_run_scales(t.cols, k, t.scratch + layout.scales);
+    if (run) scales = t.panel.read_run_scales(t.cols, k, s.scales);
     const Window weight = t.panel.window(t.cols, k);
-    if (!packed_for->run({few, t.rows.count, layout.few_stride, weight, scales, t.sums,
-                          t.sums_stride, t.scratch + layout.partial, l2_floats,
-                          t.plan.strip_terms})) {
+    if (!s.packed_for->run({tiled ? s.tiles : s.few, t.rows.count, s.few_stride, weight, scales,
+                            t.sums, t.sums_stride, s.partial, l2_floats, t.plan.strip_terms})) {
       poison_nan_columns(t, weight);
     }
     start += k.count;

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "cpu/gemm/operand_reader.h"
-#include "cpu/gemm/plan.h"
+#include "cpu/gemm/packer.h"
 
 namespace jax_fp8::cpu {
 
@@ -28,24 +28,37 @@ struct TileProduct {
   int64_t k;
   float* sums;
   int64_t sums_stride;
-  float* scratch;
   float* shared_panels;  // Those of this column of tiles, if the plan shares them.
   // What the epilogue will read and write, as [M][N]. It is fetched during the last slice.
   std::span<const Lookahead> epilogue_arrays = {};
 };
 
-int64_t stream_scratch(const GemmPlan& plan, int64_t k);
-// The few rows stay packed in the scratch from one tile of a product to the next, for the kernel
-// that `packed_for` names. It must be null at a product's first tile.
-void stream_product(const TileProduct& tile, const StreamKernel*& packed_for);
+struct StreamScratch {
+  StreamScratch(const GemmPlan& plan, int64_t k, Arena& arena);
+
+  int64_t few_stride;
+  float *few, *spare, *turned, *scales, *partial, *tiles;
+  // The few rows stay packed from one tile of a product to the next, for this kernel. It must be
+  // null at a product's first tile.
+  const StreamKernel* packed_for = nullptr;
+};
+
+void stream_product(const TileProduct& tile, StreamScratch& scratch);
+
+struct BlockedScratch {
+  BlockedScratch(const Kernels& kernels, const GemmPlan& plan, int64_t k, Arena& arena);
+
+  Packer packer;
+  int64_t row_scale_stride;
+  float *strips, *row_scales, *own_panels;
+};
 
 using Finish = std::function<void(Range rows)>;
 
-int64_t blocked_scratch(const GemmPlan& plan, int64_t k, int64_t group);
 // Every slice must be packed before any tile of the column is computed.
-void pack_shared_panels(const TileProduct& tile, int64_t slice);
+void pack_shared_panels(const TileProduct& tile, const BlockedScratch& scratch, int64_t slice);
 // Calls `finish` with rows whose sums are complete: each strip while it is still in cache, or the
 // whole tile if the plan is swapped, where a strip would be a few columns of the result.
-void blocked_product(const TileProduct& tile, const Finish& finish);
+void blocked_product(const TileProduct& tile, const BlockedScratch& scratch, const Finish& finish);
 
 }  // namespace jax_fp8::cpu

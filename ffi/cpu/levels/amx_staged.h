@@ -154,7 +154,7 @@ bool amx_staged(const StreamArgs& args) {
   return true;
 }
 
-constexpr TiledStream kAmxStaged = {{amx_staged}, pack_tiled};
+constexpr StreamKernel kAmxAlongK = {.run = amx_staged, .pack_tiles = pack_tiled};
 
 }  // namespace
 }  // namespace jax_fp8::cpu

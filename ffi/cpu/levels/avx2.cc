@@ -68,12 +68,14 @@ class SubnormalDecoder {
   U8 witness_ = {};
 };
 
+constexpr StreamKernel kSubnormalsAlongK = {stream_by<InF32<SubnormalDecoder, 4>, DType::kE4M3FN>,
+                                            SubnormalDecoder::arrange};
+
 }  // namespace
 
 extern constinit const Kernels kAvx2Kernels = [] {
   Kernels kernels = shared_kernels<Avx2Decoder>();
-  kernels.stream_subnormals = {stream_by<InF32<SubnormalDecoder, 4>, DType::kE4M3FN>,
-                               SubnormalDecoder::arrange};
+  kernels.stream_along_k.by_subnormals = &kSubnormalsAlongK;
   return kernels;
 }();
 

@@ -141,7 +141,7 @@ void pair_terms(const Window& from, int term, bool across_rows, const Words& to)
   });
 }
 
-constexpr Bf16Kernels with_tile(TileKernel tile, TiledStream staged = {}) {
+constexpr Bf16Kernels with_tile(TileKernel tile, StreamKernel staged = {}) {
   return {tile, widen_to_bf16, pair_rows, pair_terms, {stream_pairs, pair_for_stream}, staged};
 }
 
@@ -154,6 +154,6 @@ constexpr TileKernel kPairTile = {
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) =
     with_tile(kPairTile<kBalancedTile>);
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kZen4Bf16) = with_tile(kPairTile<kZen4Tile>);
-extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel, kAmxStaged);
+extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel, kAmxAlongK);
 
 }  // namespace jax_fp8::cpu

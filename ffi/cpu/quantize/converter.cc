@@ -3,16 +3,12 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/runtime/scratch.h"
-
 namespace jax_fp8::cpu {
 namespace {
 
 using Axis = IndexMap::Axis;
 
 constexpr int64_t kBufferFloats = kColumns + 64;
-constexpr int64_t kScratchFloats =
-    2 * kBufferFloats + WindowFolder::kScratchFloats + kTransposedRows * kStagedStride / 4;
 
 }  // namespace
 
@@ -41,16 +37,19 @@ Geometry geometry_of(const QuantizeProblem& p, bool last_two_axes) {
 }
 
 Converter::Converter(const QuantizeProblem& p, const Geometry& g, const Kernels& kernels)
+    : Converter(lay_out_scratch([&](Arena& arena) { return Converter(p, g, kernels, arena); })) {}
+
+Converter::Converter(const QuantizeProblem& p, const Geometry& g, const Kernels& kernels,
+                     Arena& arena)
     : p_(p),
       g_(g),
       kernels_(kernels),
       quantizing_(p.direction == Direction::kQuantize),
       wide_(quantizing_ ? p.input : p.output),
-      values_(thread_scratch(kScratchFloats)),
-      factors_(values_ + kBufferFloats),
-      staged_(reinterpret_cast<uint8_t*>(factors_ + kBufferFloats + WindowFolder::kScratchFloats)),
-      folder_(kernels, fold_for(Reduction::kAbsMax, wide_.dtype), wide_.dtype,
-              factors_ + kBufferFloats) {
+      values_(arena.take(kBufferFloats)),
+      factors_(arena.take(kBufferFloats)),
+      staged_(reinterpret_cast<uint8_t*>(arena.take(kTransposedRows * kStagedStride / 4))),
+      folder_(kernels, fold_for(Reduction::kAbsMax, wide_.dtype), wide_.dtype, arena) {
   runs_.append(ceil_div(g.cols.size, g.cols.block), 1, g.cols.stride);
 }
 

@@ -28,7 +28,8 @@ struct Tile {
   Range rows, cols;
 };
 
-// Its buffers are the thread's scratch, and hold nothing from one call to the next.
+// Its buffers are the thread's scratch, and hold nothing from one call to the next. So a thread's
+// converters may share them.
 class Converter {
  public:
   Converter(const QuantizeProblem& p, const Geometry& g, const Kernels& kernels);
@@ -42,6 +43,8 @@ class Converter {
   void convert(const Tile& tile);
 
  private:
+  Converter(const QuantizeProblem& p, const Geometry& g, const Kernels& kernels, Arena& arena);
+
   void* wide_at(int64_t matrix, int64_t row, int64_t col) const;
   int64_t scale_offset(int64_t matrix, int64_t row) const;
   // Fills factors_ for a row, and returns how many elements each one covers.

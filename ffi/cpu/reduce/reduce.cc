@@ -60,13 +60,11 @@ class Reducer {
 
  private:
   std::vector<WindowFolder> make_folders() const {
-    float* scratch = thread_scratch(folds_.size() * WindowFolder::kScratchFloats);
-    std::vector<WindowFolder> folders;
-    for (const Fold& fold : folds_) {
-      folders.emplace_back(kernels_, fold, p_.dtype,
-                           scratch + folders.size() * WindowFolder::kScratchFloats);
-    }
-    return folders;
+    return lay_out_scratch([&](Arena& arena) {
+      std::vector<WindowFolder> folders;
+      for (const Fold& fold : folds_) folders.emplace_back(kernels_, fold, p_.dtype, arena);
+      return folders;
+    });
   }
 
   void* saved(size_t fold, int64_t slice, int64_t result) {

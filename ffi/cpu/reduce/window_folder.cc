@@ -6,6 +6,9 @@
 namespace jax_fp8::cpu {
 namespace {
 
+// With room for the kernels' whole vectors.
+constexpr int64_t kBufferFloats = WindowFolder::kBytes / 4 + 256;
+
 template <typename Key>
 void keys_to_codes(const Fold& shared, const Key* __restrict keys, int64_t count,
                    Key* __restrict codes) {
@@ -45,14 +48,14 @@ Fold fold_for(Reduction op, DType dtype) {
   return fold;
 }
 
-WindowFolder::WindowFolder(const Kernels& kernels, const Fold& fold, DType dtype, float* scratch)
+WindowFolder::WindowFolder(const Kernels& kernels, const Fold& fold, DType dtype, Arena& arena)
     : kernels_(kernels),
       fold_(fold),
       refold_{.sum = fold.sum},
       partial_dtype_(fold.sum ? DType::kF32 : dtype),
-      partials_(scratch),
-      columns_(scratch + kBufferFloats),
-      spare_(scratch + 2 * kBufferFloats) {}
+      partials_(arena.take(kBufferFloats)),
+      columns_(arena.take(kBufferFloats)),
+      spare_(arena.take(kBufferFloats)) {}
 
 void WindowFolder::clear(int64_t count) {
   std::memset(partials_, 0, count * size_of(partial_dtype_));

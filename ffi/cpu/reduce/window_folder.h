@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/runtime/scratch.h"
 #include "reduce_problem.h"
 
 namespace jax_fp8::cpu {
@@ -14,11 +15,8 @@ class WindowFolder {
   // Partials that fit in L1: the most runs of a window, and the most columns unless it is one row
   // of long runs.
   static constexpr int64_t kBytes = 16 << 10;
-  // With room for the kernels' whole vectors.
-  static constexpr int64_t kBufferFloats = kBytes / 4 + 256;
-  static constexpr int64_t kScratchFloats = 3 * kBufferFloats;
 
-  WindowFolder(const Kernels& kernels, const Fold& fold, DType dtype, float* scratch);
+  WindowFolder(const Kernels& kernels, const Fold& fold, DType dtype, Arena& arena);
 
   DType partial_dtype() const { return partial_dtype_; }
   int64_t capacity() const { return kBytes / size_of(partial_dtype_); }

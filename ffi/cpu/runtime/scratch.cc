@@ -10,6 +10,18 @@
 #include <sys/mman.h>
 #endif
 
+#ifndef __has_feature
+#define __has_feature(feature) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
+#include <sanitizer/asan_interface.h>
+constexpr int64_t kGapFloats = 256;
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+constexpr int64_t kGapFloats = 0;
+#endif
+
 namespace jax_fp8::cpu {
 
 // L2 is indexed by physical address, so a block on small pages collides with itself there. Memory
@@ -28,7 +40,10 @@ class Pages {
     std::fill_n(data_, floats_, 0.f);
   }
   Pages(const Pages&) = delete;
-  ~Pages() { operator delete(data_, std::align_val_t(alignment_)); }
+  ~Pages() {
+    ASAN_UNPOISON_MEMORY_REGION(data_, floats_ * sizeof(float));
+    operator delete(data_, std::align_val_t(alignment_));
+  }
 
   float* data() const { return data_; }
   int64_t floats() const { return floats_; }
@@ -43,24 +58,37 @@ namespace {
 
 std::atomic<Pages*> idle_shared_pages = nullptr;
 
+// All of it is left poisoned.
 void make_room(std::unique_ptr<Pages>& pages, int64_t floats) {
-  if (pages && pages->floats() >= floats) return;
-  pages.reset();  // First, so that the two never exist at once.
-  pages = std::make_unique<Pages>(floats);
+  if (!pages || pages->floats() < floats) {
+    pages.reset();  // First, so that the two never exist at once.
+    pages = std::make_unique<Pages>(floats);
+  }
+  ASAN_POISON_MEMORY_REGION(pages->data(), pages->floats() * sizeof(float));
 }
 
 }  // namespace
 
-float* thread_scratch(int64_t floats) {
+Arena::Arena(int64_t floats) {
   thread_local std::unique_ptr<Pages> pages;
   make_room(pages, floats);
-  return pages->data();
+  data_ = pages->data();
+  room_ = pages->floats();
+}
+
+float* Arena::take(int64_t floats) {
+  const int64_t start = taken_;
+  taken_ += round_up(floats, 16) + kGapFloats;
+  if (!fits()) return nullptr;
+  ASAN_UNPOISON_MEMORY_REGION(data_ + start, floats * sizeof(float));
+  return data_ + start;
 }
 
 SharedScratch::SharedScratch(int64_t floats) {
   if (floats == 0) return;
   pages_.reset(idle_shared_pages.exchange(nullptr));
   make_room(pages_, floats);
+  ASAN_UNPOISON_MEMORY_REGION(pages_->data(), floats * sizeof(float));
 }
 
 SharedScratch::~SharedScratch() {

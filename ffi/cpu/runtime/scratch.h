@@ -3,11 +3,42 @@
 
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 
 namespace jax_fp8::cpu {
 
-// This thread's own: 64-byte aligned, initialized, and valid until its next call.
-float* thread_scratch(int64_t floats);
+// Hands out the areas of this thread's scratch. Under AddressSanitizer, all that lies between and
+// after them is poisoned, so a kernel that overruns its area is caught.
+class Arena {
+ public:
+  // Starts again from the front, with room for at least `floats`. Earlier areas are void.
+  explicit Arena(int64_t floats = 0);
+
+  // 64-byte aligned and initialized. Once the room has run out it only counts, and returns null.
+  float* take(int64_t floats);
+
+  int64_t floats_taken() const { return taken_; }
+  bool fits() const { return taken_ <= room_; }
+
+ private:
+  float* data_;
+  int64_t room_, taken_ = 0;
+};
+
+// Returns make(arena), which takes areas and must not yet touch them: if they do not fit, the
+// scratch grows and `make` runs again. They are valid until this thread next lays out its scratch.
+template <typename Make>
+auto lay_out_scratch(Make&& make) {
+  for (Arena arena;; arena = Arena(arena.floats_taken())) {
+    if constexpr (std::is_void_v<decltype(make(arena))>) {
+      make(arena);
+      if (arena.fits()) return;
+    } else {
+      auto made = make(arena);
+      if (arena.fits()) return made;
+    }
+  }
+}
 
 class Pages;
 

@@ -184,7 +184,7 @@ LEVEL_TEST(every_code_decodes_exactly) {
 
 // Only some CPUs choose this kernel, but it is right on all that have it.
 LEVEL_TEST(streaming_by_subnormals_is_exact_over_the_whole_range) {
-  if (!level.kernels.stream_subnormals.run) return;
+  if (!level.kernels.stream_along_k.by_subnormals) return;
   Level forced = level;
   forced.kernels.tuning.fast_subnormals = true;
   for (const double x : {0x1p-100, 3.0, 65280.0, 65536.0, 0x1p100}) {
@@ -227,7 +227,7 @@ LEVEL_TEST(blocks_of_16_take_the_few_row_kernels) {
 
 // Each count of tiles, whole and part filled, and a row whose terms lie in two of them.
 LEVEL_TEST(rows_stage_on_tiles_while_their_terms_fit) {
-  if (!level.kernels.bf16 || !level.kernels.bf16->staged_along_k.pack) return;
+  if (!level.kernels.bf16 || !level.kernels.bf16->tiled_along_k.run) return;
   for (const auto& [lhs, terms] : {std::pair{kBF16, 1}, {kF16, 2}, {kF32, 3}}) {
     for (const Scaling scale : {Scaling{}, {kF32, 1, 64}, {kF32, 16, 192}, {kE8M0, 1, 32}}) {
       for (const int64_t columns : {9, 16, 18, 32, 35, 48, 51, 64, 67}) {

@@ -115,10 +115,14 @@ LEVEL_TEST(scratch_is_a_few_cache_blocks_and_one_shared_block) {
       const int64_t mebibytes = std::clamp<int64_t>(threads, 8, 64);
       CHECK(schedule.shared_floats * 4 <= mebibytes << 20);
       for (const Section& s : schedule.sections) {
-        const int64_t floats =
-            s.plan.tile_rows * s.plan.tile_cols +
-            (s.plan.streams() ? cpu::stream_scratch(s.plan, k)
-                              : cpu::blocked_scratch(s.plan, k, level.kernels.group));
+        cpu::Arena arena;
+        arena.take(s.plan.tile_rows * s.plan.tile_cols);
+        if (s.plan.stream) {
+          cpu::StreamScratch(s.plan, k, arena);
+        } else {
+          cpu::BlockedScratch(level.kernels, s.plan, k, arena);
+        }
+        const int64_t floats = arena.floats_taken();
         CHECK(floats * 4 <= (1 << 20) + 2 * level.kernels.tuning.caches.l2, m, " by ", n);
       }
     }

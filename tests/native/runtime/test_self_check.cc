@@ -42,6 +42,14 @@ void disable(Result (*&kernel)(Arguments...)) {
   };
 }
 
+// Points `kernel` at a copy that may be changed.
+StreamKernel& own_copy(const StreamKernel*& kernel) {
+  static StreamKernel copy;
+  copy = *kernel;
+  kernel = &copy;
+  return copy;
+}
+
 #define CHECK_NOTICES(kernel)                            \
   {                                                      \
     Kernels k = sound;                                   \
@@ -52,7 +60,7 @@ void disable(Result (*&kernel)(Arguments...)) {
   }
 
 void check_reaches_every_kernel(Kernels sound) {
-  sound.tuning.fast_subnormals = sound.stream_subnormals.run;
+  sound.tuning.fast_subnormals = true;
   CHECK_NOTICES(k.widen)
   CHECK_NOTICES(k.widen_scaled)
   CHECK_NOTICES(k.narrow)
@@ -78,17 +86,18 @@ void check_reaches_every_kernel(Kernels sound) {
   CHECK_NOTICES(k.attention.survey)
   CHECK_NOTICES(k.attention.weigh)
   CHECK_NOTICES(k.attention.blend)
-  if (sound.stream_subnormals.run) CHECK_NOTICES(k.stream_subnormals.run)
+  if (sound.stream_along_k.by_subnormals)
+    CHECK_NOTICES(own_copy(k.stream_along_k.by_subnormals).run)
   if (!sound.bf16) return;
   CHECK_NOTICES(bf16.tile.run)
   CHECK_NOTICES(bf16.widen)
   CHECK_NOTICES(bf16.pair_rows)
   CHECK_NOTICES(bf16.pair_terms)
-  if (sound.bf16->staged_along_k.pack) {
-    CHECK_NOTICES(bf16.staged_along_k.pack)
-    CHECK_NOTICES(bf16.staged_along_k.kernel.run)
+  if (sound.bf16->tiled_along_k.run) {
+    CHECK_NOTICES(bf16.tiled_along_k.pack_tiles)
+    CHECK_NOTICES(bf16.tiled_along_k.run)
   }
-  if (sound.tuning.paired_stream_rows == 0) return;
+  if (sound.tuning.costs.paired_nk.floor == kInfinity) return;
   CHECK_NOTICES(bf16.stream_along_k.run)
   CHECK_NOTICES(bf16.stream_along_k.arrange)
 }

@@ -1,0 +1,134 @@
+// When the few-row kernels apply, and how they cut a weight into tasks.
+#include "cpu/gemm/candidates.h"
+
+namespace jax_fp8::cpu {
+namespace {
+
+bool has_streamed_format(const ProductShape& s) {
+  return is_fp8(s.weight().dtype) || s.weight().dtype == DType::kBF16;
+}
+
+// Whether bf16 holds the few rows, with their scales, and tables decode the weight.
+bool can_stream_pairs(const ProductShape& s) {
+  return s.kernels.bf16 && is_fp8(s.weight().dtype) &&
+         bf16_terms(s.few().dtype, s.p.wide_precision) == 1 && run_left_to_sums(s.few()) == 0;
+}
+
+// The few rows' scales along K are multiplied in before they are split into terms.
+int tiled_terms(const ProductShape& s) {
+  return run_left_to_sums(s.few()) ? 3 : bf16_terms(s.few().dtype, s.p.wide_precision);
+}
+
+bool terms_fit_tiles(const ProductShape& s) {
+  const DType weight = s.weight().dtype;
+  // A zero term times an infinity would be NaN.
+  return is_fp8(weight) && (tiled_terms(s) == 1 || !format_of(weight).has_infinity) &&
+         s.rows() * tiled_terms(s) <= kMaxTiledColumns;
+}
+
+GemmPlan stream_plan(const ProductShape& s, Kernel name, const StreamKernel& kernel,
+                     int64_t tile_cols, int64_t k_step) {
+  return {.kernel = name,
+          .swapped = s.weight_is_lhs(),
+          .tile_rows = s.rows(),
+          .tile_cols = tile_cols,
+          .k_step = k_step,
+          .strip_terms = kernel.pack_tiles ? tiled_terms(s) : 1,
+          .stream = &kernel};
+}
+
+bool lies_along_k(const ProductShape& s) {
+  const int64_t run = s.weight_run();
+  const bool in_small_blocks = (run == kMxRun || run == kNvRun) && is_fp8(s.weight().dtype);
+  return has_streamed_format(s) && s.weight().k_contiguous() &&
+         (run % s.kernels.chunk == 0 || in_small_blocks);
+}
+
+bool tiles_along_k(const ProductShape& s) {
+  if (!s.kernels.bf16 || !s.kernels.bf16->tiled_along_k.run) return false;
+  const int64_t run = s.weight_run();
+  const bool is_mx = run == kMxRun && run_left_to_sums(s.weight()) == 0;
+  // All of K is packed at once, and every 16 rows of the weight read it again from L2.
+  constexpr int64_t kMostWords = 384 << 10;
+  return s.weight().k_contiguous() && (run % s.kernels.chunk == 0 || is_mx) && terms_fit_tiles(s) &&
+         tiled_words(s.rows() * tiled_terms(s), s.p.k) <= kMostWords;
+}
+
+// Long tasks stream best, and several a thread even the threads out. The few rows are packed once
+// for all of them.
+int64_t long_task_cols(const ProductShape& s, int64_t threads) {
+  const int64_t longest = (256 << 10) / std::max<int64_t>(s.p.k, 1);
+  const int64_t limit = std::min(longest, s.cols() / (kTasksPerThread * threads));
+  return even_piece(s.cols(), std::clamp<int64_t>(limit, 32, 512), 16);
+}
+
+// A task that reads many rows again takes more of the weight.
+int64_t wide_task_cols(const ProductShape& s, int64_t threads) {
+  return even_piece(s.cols(), std::clamp<int64_t>(ceil_div(s.cols(), 4 * threads), 32, 128), 16);
+}
+
+GemmPlan plan_along_k(const ProductShape& s, const StreamKernel& kernel, int64_t threads) {
+  constexpr int64_t kLongestStep = 16 << 10;
+  if (s.rows() > kMaxStreamRows && s.p.k > kLongestStep) {
+    // Every task packs the rows again. Its later passes must still find the weight in L2.
+    return stream_plan(s, Kernel::kStreamAlongK, kernel, wide_task_cols(s, threads),
+                       kLongestStep / 4);
+  }
+  return stream_plan(s, Kernel::kStreamAlongK, kernel, long_task_cols(s, threads), kLongestStep);
+}
+
+}  // namespace
+
+constexpr Candidate kStreamNK = {
+    .accepts = lies_along_k,
+    .cost = [](const ProductShape& s) { return s.costs().stream_nk.at(s.rows()); },
+    .plan = [](const ProductShape& s,
+               int64_t threads) { return plan_along_k(s, s.kernels.stream_along_k, threads); }};
+
+constexpr Candidate kPairedNK = {
+    .accepts = [](const ProductShape& s) { return lies_along_k(s) && can_stream_pairs(s); },
+    // Every pass applies the scales of runs again.
+    .cost =
+        [](const ProductShape& s) {
+          return s.costs().paired_nk.at(s.rows()) * (s.weight_run() ? 1.4f : 1);
+        },
+    .plan =
+        [](const ProductShape& s, int64_t threads) {
+          return plan_along_k(s, s.kernels.bf16->stream_along_k, threads);
+        }};
+
+constexpr Candidate kStagedNK = {
+    .accepts = lies_along_k,
+    .cost = [](const ProductShape& s) { return s.costs().staged_nk.at(s.rows()); },
+    .plan =
+        [](const ProductShape& s, int64_t threads) {
+          return stream_plan(s, Kernel::kStagedAlongK, s.kernels.staged_along_k,
+                             wide_task_cols(s, threads), 8 << 10);
+        }};
+
+constexpr Candidate kTiledNK = {
+    .accepts = tiles_along_k,
+    .cost = [](const ProductShape& s) { return s.costs().tiled_nk.at(s.rows()); },
+    .plan =
+        [](const ProductShape& s, int64_t threads) {
+          return stream_plan(s, Kernel::kStagedAlongK, s.kernels.bf16->tiled_along_k,
+                             long_task_cols(s, threads), std::max<int64_t>(s.p.k, 1));
+        }};
+
+constexpr Candidate kStreamKN = {
+    .accepts =
+        [](const ProductShape& s) {
+          return has_streamed_format(s) && !s.weight().k_contiguous() &&
+                 s.rows() <= kMaxStreamRows && s.weight_run() % 8 == 0;
+        },
+    .cost = [](const ProductShape& s) { return s.costs().stream_nk.at(s.rows()); },
+    .plan =
+        [](const ProductShape& s, int64_t threads) {
+          // Long runs of each row stream best, as long as their sums stay in L1.
+          const int64_t widest = s.kernels.tuning.caches.l1 / 8 / (s.rows() > 2 ? 2 : 1);
+          const int64_t pieces = round_up(ceil_div(s.cols(), widest), threads);
+          return stream_plan(s, Kernel::kStreamAlongN, s.kernels.stream_along_n,
+                             round_up(ceil_div(s.cols(), pieces), 64), s.weight_run() ? 512 : 4096);
+        }};
+
+}  // namespace jax_fp8::cpu
