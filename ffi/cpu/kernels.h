@@ -48,14 +48,15 @@ inline constexpr int64_t kMxRun = 32, kNvRun = 16;
 
 // out += few x weight, reading the weight once, straight from memory.
 struct StreamArgs {
-  // f32 rows of length K. Along K they are zero-padded to whole chunks, and arranged.
+  // f32 rows of length K. They are zero-padded to whole chunks, and arranged. Along N
+  // they are kStripStride apart, so K is at most kMaxDepth.
   const float* few;
   int64_t few_rows, few_stride;
   Window weight;     // FP8 or bf16.
   RunScales scales;  // [n][run] along K, else [run][n].
   float* out;
   int64_t out_stride;
-  float* partial;     // For stream_along_n: room like `out`'s, for one run's sums.
+  float* partial;     // Along N: room like `out`'s, and one row more.
   int64_t l2_floats;  // For staged_along_k: how much of `few` stays in cache.
   int terms;          // With pack_tiles: the bf16 terms of each row.
 };
@@ -219,9 +220,10 @@ struct Bf16Kernels {
   void (*pair_rows)(const Window& from, int64_t rows, const Words& to);
   // Term `term` of the exact split of f32 values into bf16, paired along or across the rows.
   void (*pair_terms)(const Window& from, int term, bool across_rows, const Words& to);
-  StreamKernel stream_along_k;  // For an FP8 weight, and rows that bf16 holds.
-  // For an FP8 weight whose runs are whole chunks, or MXFP8's. Only AMX has it.
-  StreamKernel tiled_along_k;
+  StreamKernel stream_along_k, stream_along_n;  // For an FP8 weight, and rows that bf16 holds.
+  // For an FP8 weight. Only AMX has them. Runs along K are whole chunks, or MXFP8's, and along N
+  // they are multiples of 32.
+  StreamKernel tiled_along_k, tiled_along_n;
 };
 
 struct Kernels {

@@ -98,9 +98,11 @@ GemmPlan plan_blocked(const ProductShape& shape, bool paired, int64_t threads) {
     if (run) plan.scaled_run = std::gcd(run, plan.k_step);
   }
 
-  // A slice of panels takes half of L2.
-  const int64_t l2_floats = kernels.tuning.caches.l2 / sizeof(float);
-  plan.tile_cols = even_piece(cols, l2_floats / 2 / (words * plan.panel_terms), kernels.group);
+  // A slice of panels takes half of L2. With few rows it is short and wide, and takes a quarter,
+  // because then the sums and the next slice's codes are as large.
+  const int64_t panel_floats =
+      kernels.tuning.caches.l2 / sizeof(float) / (rows <= kMostFewRows ? 4 : 2);
+  plan.tile_cols = even_piece(cols, panel_floats / (words * plan.panel_terms), kernels.group);
 
   // Panels are shared if they fit, unless there are enough tall tiles to pack them cheaply, or
   // the few rows all go in one tile.
@@ -120,8 +122,9 @@ GemmPlan plan_blocked(const ProductShape& shape, bool paired, int64_t threads) {
 }
 
 // The few rows lie across vectors if the weight lies along K, and then they cost whole vectors.
+// Otherwise the weight's trip through panels in L2 costs about three rows more.
 int64_t rows_paid_for(const ProductShape& s) {
-  return s.weight().k_contiguous() ? round_up(s.rows(), s.kernels.group / 2) : s.rows();
+  return s.weight().k_contiguous() ? round_up(s.rows(), s.kernels.group / 2) : s.rows() + 3;
 }
 
 }  // namespace

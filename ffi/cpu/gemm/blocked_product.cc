@@ -42,7 +42,7 @@ class BlockedProduct {
     if (kernel_.begin) kernel_.begin();
     for (int64_t slice = 0; slice < panels_.slices; ++slice) {
       if (plan_.shares_panels) {
-        multiply_slice(slice, t_.shared_panels + slice * panels_.slice_stride, finish);
+        multiply_slice(slice, t_.shared + slice * panels_.slice_stride, finish);
       } else {
         pack_panels(slice, scratch_.own_panels);
         multiply_slice(slice, scratch_.own_panels, finish);
@@ -151,8 +151,7 @@ BlockedScratch::BlockedScratch(const Kernels& kernels, const GemmPlan& plan, int
 
 void pack_shared_panels(const TileProduct& tile, const BlockedScratch& scratch, int64_t slice) {
   const PanelLayout layout(tile.plan, tile.k, tile.kernels.group);
-  BlockedProduct(tile, scratch)
-      .pack_panels(slice, tile.shared_panels + slice * layout.slice_stride);
+  BlockedProduct(tile, scratch).pack_panels(slice, tile.shared + slice * layout.slice_stride);
 }
 
 void blocked_product(const TileProduct& tile, const BlockedScratch& scratch, const Finish& finish) {

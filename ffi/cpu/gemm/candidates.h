@@ -29,9 +29,12 @@ struct Candidate {
   GemmPlan (*plan)(const ProductShape&, int64_t threads);
 };
 
-extern const Candidate kStreamNK, kPairedNK, kStagedNK, kTiledNK, kStreamKN;  // stream_plans.cc
-extern const Candidate kBlockedF32, kBlockedBF16;                             // blocked_plans.cc
+extern const Candidate kStreamNK, kPairedNK, kStagedNK, kTiledNK, kStreamKN, kPairedKN,
+    kTiledKN;                                      // stream_plans.cc
+extern const Candidate kBlockedF32, kBlockedBF16;  // blocked_plans.cc
 
+// Past this many rows a blocked product has always repaid its packing.
+inline constexpr int64_t kMostFewRows = 64;
 // With this many tasks each, threads finish within a few percent of each other.
 inline constexpr int64_t kTasksPerThread = 8;
 

@@ -20,10 +20,13 @@ class Worker {
   void run(const Section& section, int64_t task) {
     if (&section != section_) start_section(section);
     const GemmPlan& plan = section.plan;
-    // Tasks go by batch, then by row of tiles or by slice, then by column of tiles.
-    const int64_t col_tiles = section.col_tiles(), col_tile = task % col_tiles;
-    const int64_t steps = section.packs ? section.slices() : section.row_tiles();
-    const int64_t step = task / col_tiles % steps, nth_batch = task / col_tiles / steps;
+    // Tasks go by batch, then by row of tiles or by slice, then by column of tiles. But parts of K
+    // follow each other, because each fetches the start of the next.
+    const int64_t col_tiles = section.col_tiles();
+    const int64_t steps = section.fills ? section.slices() : section.row_tiles();
+    const int64_t col_tile = (plan.k_part ? task / steps : task) % col_tiles;
+    const int64_t step = (plan.k_part ? task : task / col_tiles) % steps;
+    const int64_t nth_batch = task / col_tiles / steps;
     const int64_t batch = section.batches.start + nth_batch;
 
     const OperandReader lhs(kernels_, p_.lhs, batch, section.k_start, p_.wide_precision);
@@ -32,22 +35,23 @@ class Worker {
                      plan,
                      plan.swapped ? rhs : lhs,
                      plan.swapped ? lhs : rhs,
-                     {},
+                     piece(section.rows, plan.tile_rows, section.fills ? 0 : step),
                      piece(section.cols, plan.tile_cols, col_tile),
                      section.k,
                      sums_,
                      padded_stride(plan.tile_cols),
                      nullptr};
-    if (plan.shares_panels) {
-      const int64_t column_floats = PanelLayout(plan, section.k, kernels_.group).floats();
-      tile.shared_panels =
-          shared_ + section.shared_offset + (nth_batch * col_tiles + col_tile) * column_floats;
+    if (plan.uses_shared_block()) {
+      tile.shared = shared_ + section.shared_offset +
+                    (nth_batch * col_tiles + col_tile) * section.column_floats(kernels_.group);
     }
-    if (section.packs) return pack_shared_panels(tile, *blocked_, step);
+    if (section.fills && plan.stream) return stream_part(tile, *stream_, step);
+    if (section.fills) return pack_shared_panels(tile, *blocked_, step);
 
-    tile.rows = piece(section.rows, plan.tile_rows, step);
     if (section.k == 0) {
       std::fill_n(sums_, tile.rows.count * tile.sums_stride, 0.f);
+    } else if (plan.k_part) {
+      add_parts(tile);
     } else if (plan.stream) {
       tile.panel.prefetch_row_scales(tile.cols);
       if (std::exchange(packed_batch_, batch) != batch) stream_->packed_for = nullptr;

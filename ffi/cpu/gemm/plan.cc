@@ -6,8 +6,9 @@ namespace jax_fp8::cpu {
 namespace {
 
 // Of two that cost the same, the earlier is chosen. The last accepts every product.
-constexpr const Candidate* kCandidates[] = {&kStreamNK, &kPairedNK,    &kStagedNK,  &kTiledNK,
-                                            &kStreamKN, &kBlockedBF16, &kBlockedF32};
+constexpr const Candidate* kCandidates[] = {&kStreamNK, &kPairedNK,    &kStagedNK,
+                                            &kTiledNK,  &kStreamKN,    &kPairedKN,
+                                            &kTiledKN,  &kBlockedBF16, &kBlockedF32};
 
 }  // namespace
 

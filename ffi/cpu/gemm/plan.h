@@ -24,8 +24,15 @@ struct GemmPlan {
   int strip_terms = 1, panel_terms = 1;  // bf16 terms that each operand is split into.
   int64_t scaled_run = 0;                // If not 0, the sums of each such run of K are scaled.
 
+  // If not 0, each such part of K is a task of its own. A tile then adds their sums in order.
+  int64_t k_part = 0;
   const StreamKernel* stream = nullptr;  // Null in a blocked product.
+
+  bool uses_shared_block() const { return shares_panels || k_part; }
 };
+
+// The most runs of scales in a step of K, for a weight that lies along N.
+inline constexpr int64_t kRunsPerStep = 16;
 
 // A scale along K is multiplied into its operand as that is packed, if the words can hold the
 // result. Two bf16 can only if it is a power of two.

@@ -52,10 +52,10 @@ class Scheduler {
   Scheduler(Schedule& schedule, int64_t group)
       : schedule_(schedule), group_(group), limit_(shared_floats_limit(schedule.threads)) {}
 
-  // Splits a section until each part's panels fit the shared block.
+  // Splits a section until each part fits the shared block.
   void add(const Section& whole) {
-    if (!whole.plan.shares_panels) return round_.push_back(whole);
-    const int64_t column_floats = PanelLayout(whole.plan, whole.k, group_).floats();
+    if (!whole.plan.uses_shared_block()) return round_.push_back(whole);
+    const int64_t column_floats = whole.column_floats(group_);
     const int64_t fit = limit_ / column_floats, columns = whole.col_tiles();
     const int64_t batches_at_once = std::max<int64_t>(fit / columns, 1);
     const int64_t cols_at_once = ceil_div(columns, ceil_div(columns, fit)) * whole.plan.tile_cols;
@@ -75,8 +75,8 @@ class Scheduler {
 
   void end_round() {
     for (Section section : round_) {
-      section.packs = true;
-      if (section.plan.shares_panels) append(section);
+      section.fills = true;
+      if (section.plan.uses_shared_block()) append(section);
     }
     if (used_ > 0) schedule_.stage_ends.push_back(tasks_);
     for (const Section& section : round_) append(section);
@@ -102,6 +102,11 @@ class Scheduler {
 
 }  // namespace
 
+int64_t Section::column_floats(int64_t group) const {
+  if (plan.k_part) return slices() * plan.tile_rows * padded_stride(plan.tile_cols);
+  return PanelLayout(plan, k, group).floats();
+}
+
 Schedule schedule_gemm(const GemmProblem& p, const Kernels& kernels, int64_t available_threads) {
   Schedule schedule{useful_threads(p, kernels.tuning, available_threads), {}, {}};
   Scheduler scheduler(schedule, kernels.group);
@@ -113,7 +118,7 @@ Schedule schedule_gemm(const GemmProblem& p, const Kernels& kernels, int64_t ava
     const int64_t threads = std::ceil(schedule.threads * part / batches.count);
     if (group) group->k = k.count;
     GemmPlan plan = plan_gemm(group ? *group : p, rows.count, kernels, threads);
-    if (k.count == 0) plan.shares_panels = false;
+    if (k.count == 0) plan.shares_panels = false, plan.k_part = 0;
     const Range all_n{0, p.n};
     scheduler.add({plan, batches, plan.swapped ? all_n : rows, plan.swapped ? rows : all_n, k.count,
                    k.start});

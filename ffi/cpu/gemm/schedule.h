@@ -14,16 +14,19 @@ struct Section {
   Range batches, rows, cols;  // Rows of the strip operand, and of the panel operand.
   int64_t k;                  // 0 for the rows past the last group.
   int64_t k_start;            // Not 0 only if groups cut K.
-  // Where its panels lie in the shared block, as [batch][column of tiles][slice].
+  // Where its panels, or the sums of its parts of K, lie in the shared block, as [batch][column of
+  // tiles][slice].
   int64_t shared_offset = 0;
-  // A task packs one slice of the panels for a column of tiles, or else computes one tile.
-  bool packs = false;
+  // A task fills in one such slice for a column of tiles, or else computes one tile.
+  bool fills = false;
   int64_t first_task = 0, end_task = 0;
 
   int64_t row_tiles() const { return ceil_div(rows.count, plan.tile_rows); }
   int64_t col_tiles() const { return ceil_div(cols.count, plan.tile_cols); }
-  int64_t slices() const { return ceil_div(k, plan.k_step); }
-  int64_t tasks() const { return batches.count * col_tiles() * (packs ? slices() : row_tiles()); }
+  int64_t slices() const { return ceil_div(k, plan.k_part ? plan.k_part : plan.k_step); }
+  // What a column of tiles takes of the shared block.
+  int64_t column_floats(int64_t group) const;
+  int64_t tasks() const { return batches.count * col_tiles() * (fills ? slices() : row_tiles()); }
 };
 
 // The call goes in rounds: a stage that fills the shared block, if any section uses it, and then a

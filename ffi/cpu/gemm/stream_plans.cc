@@ -1,4 +1,6 @@
 // When the few-row kernels apply, and how they cut a weight into tasks.
+#include <bit>
+
 #include "cpu/gemm/candidates.h"
 
 namespace jax_fp8::cpu {
@@ -40,8 +42,13 @@ GemmPlan stream_plan(const ProductShape& s, Kernel name, const StreamKernel& ker
 bool lies_along_k(const ProductShape& s) {
   const int64_t run = s.weight_run();
   const bool in_small_blocks = (run == kMxRun || run == kNvRun) && is_fp8(s.weight().dtype);
-  return has_streamed_format(s) && s.weight().k_contiguous() &&
+  return has_streamed_format(s) && s.weight().k_contiguous() && s.rows() <= kMostFewRows &&
          (run % s.kernels.chunk == 0 || in_small_blocks);
+}
+
+// Every pass applies the scales of runs again, and blocks of 16 are spread across lanes first.
+float cost_of_scaling_pairs(const ProductShape& s) {
+  return s.weight_run() == 0 ? 1 : s.weight_run() == kNvRun ? 2.3 : 1.4;
 }
 
 bool tiles_along_k(const ProductShape& s) {
@@ -77,6 +84,51 @@ GemmPlan plan_along_k(const ProductShape& s, const StreamKernel& kernel, int64_t
   return stream_plan(s, Kernel::kStreamAlongK, kernel, long_task_cols(s, threads), kLongestStep);
 }
 
+bool lies_along_n(const ProductShape& s) {
+  return has_streamed_format(s) && !s.weight().k_contiguous() && s.rows() <= kMostFewRows &&
+         s.weight_run() % 8 == 0;
+}
+
+bool tiles_along_n(const ProductShape& s) {
+  return s.kernels.bf16 && s.kernels.bf16->tiled_along_n.run && lies_along_n(s) &&
+         s.weight_run() % 32 == 0 && terms_fit_tiles(s);
+}
+
+// The last chunk of columns costs as much as a whole one.
+float padding_along_n(const ProductShape& s) {
+  return 1.f * round_up(s.cols(), s.kernels.chunk) / s.cols();
+}
+
+// Threads that shared only the columns would each read a short piece of every row, which memory
+// serves slowly. So K is cut too. That orders the sums, and so follows from the shape alone.
+int64_t part_of_k(const ProductShape& s) {
+  // More rows are bound by arithmetic.
+  if (s.rows() > 16) return 0;
+  // A part's sums are stored and added, which costs a few percent of a part this long.
+  const int64_t shortest = std::max(128 * s.rows(), (64 << 10) / s.cols());
+  // A very wide weight has enough tasks in its columns.
+  const int64_t most = std::min<int64_t>(16, (64 << 10) / s.cols());
+  const int64_t parts = std::bit_floor<uint64_t>(std::min(s.p.k / shortest, most));
+  if (parts < 2) return 0;
+  const int64_t part = round_up(ceil_div(s.p.k, parts), s.weight_run() ? s.weight_run() : 32);
+  return part < s.p.k ? part : 0;
+}
+
+GemmPlan plan_along_n(const ProductShape& s, const StreamKernel& kernel, int64_t threads) {
+  const int64_t k_part = part_of_k(s), parts = k_part ? ceil_div(s.p.k, k_part) : 1;
+  // L2 holds the sums and two slabs, which are deeper for more rows.
+  const int64_t bytes_per_col = std::max<int64_t>(s.rows() > 8 ? 512 : 256, 16 * s.rows());
+  const int64_t widest = s.kernels.tuning.caches.l2 / bytes_per_col;
+  const int64_t pieces = round_up(ceil_div(s.cols(), widest), ceil_div(threads, parts));
+  const int64_t run = s.weight_run();
+  const bool stages = s.rows() > kMaxStreamRows || kernel.pack_tiles;
+  GemmPlan plan = stream_plan(s, stages ? Kernel::kStagedAlongN : Kernel::kStreamAlongN, kernel,
+                              round_up(ceil_div(s.cols(), pieces), 64),
+                              run ? std::min(kRunsPerStep * run, kMaxDepth) : kMaxDepth);
+  plan.k_part = k_part;
+  return plan;
+}
+
 }  // namespace
 
 constexpr Candidate kStreamNK = {
@@ -87,10 +139,9 @@ constexpr Candidate kStreamNK = {
 
 constexpr Candidate kPairedNK = {
     .accepts = [](const ProductShape& s) { return lies_along_k(s) && can_stream_pairs(s); },
-    // Every pass applies the scales of runs again.
     .cost =
         [](const ProductShape& s) {
-          return s.costs().paired_nk.at(s.rows()) * (s.weight_run() ? 1.4f : 1);
+          return s.costs().paired_nk.at(s.rows()) * cost_of_scaling_pairs(s);
         },
     .plan =
         [](const ProductShape& s, int64_t threads) {
@@ -116,19 +167,28 @@ constexpr Candidate kTiledNK = {
         }};
 
 constexpr Candidate kStreamKN = {
-    .accepts =
-        [](const ProductShape& s) {
-          return has_streamed_format(s) && !s.weight().k_contiguous() &&
-                 s.rows() <= kMaxStreamRows && s.weight_run() % 8 == 0;
-        },
-    .cost = [](const ProductShape& s) { return s.costs().stream_nk.at(s.rows()); },
+    .accepts = lies_along_n,
+    .cost =
+        [](const ProductShape& s) { return s.costs().stream_kn.at(s.rows()) * padding_along_n(s); },
+    .plan = [](const ProductShape& s,
+               int64_t threads) { return plan_along_n(s, s.kernels.stream_along_n, threads); }};
+
+constexpr Candidate kPairedKN = {
+    .accepts = [](const ProductShape& s) { return lies_along_n(s) && can_stream_pairs(s); },
+    .cost =
+        [](const ProductShape& s) { return s.costs().paired_kn.at(s.rows()) * padding_along_n(s); },
     .plan =
         [](const ProductShape& s, int64_t threads) {
-          // Long runs of each row stream best, as long as their sums stay in L1.
-          const int64_t widest = s.kernels.tuning.caches.l1 / 8 / (s.rows() > 2 ? 2 : 1);
-          const int64_t pieces = round_up(ceil_div(s.cols(), widest), threads);
-          return stream_plan(s, Kernel::kStreamAlongN, s.kernels.stream_along_n,
-                             round_up(ceil_div(s.cols(), pieces), 64), s.weight_run() ? 512 : 4096);
+          return plan_along_n(s, s.kernels.bf16->stream_along_n, threads);
+        }};
+
+constexpr Candidate kTiledKN = {
+    .accepts = tiles_along_n,
+    .cost =
+        [](const ProductShape& s) { return s.costs().tiled_kn.at(s.rows()) * padding_along_n(s); },
+    .plan =
+        [](const ProductShape& s, int64_t threads) {
+          return plan_along_n(s, s.kernels.bf16->tiled_along_n, threads);
         }};
 
 }  // namespace jax_fp8::cpu

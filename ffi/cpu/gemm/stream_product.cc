@@ -76,32 +76,15 @@ void poison_nan_columns(const TileProduct& t, const Window& weight) {
   }
 }
 
-}  // namespace
-
-StreamScratch::StreamScratch(const GemmPlan& plan, int64_t k, Arena& arena) {
-  const int64_t depth = std::min(plan.k_step, k);
-  const bool along_k = plan.kernel != Kernel::kStreamAlongN, tiled = plan.stream->pack_tiles;
-  // The plan admits runs of 16 or more along K, and 8 or more across it, with short steps.
-  const int64_t runs = along_k ? ceil_div(depth, 16) : ceil_div(std::min<int64_t>(depth, 512), 8);
-  const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
-  few_stride = padded_stride(tiled ? kTiledDepth : depth);
-  few = arena.take(plan.tile_rows * few_stride);
-  spare = arena.take(std::max(few_stride, tall));
-  turned = arena.take(kPadding * tall);
-  scales = arena.take(along_k ? plan.tile_cols * padded_stride(runs + 1) : runs * wide);
-  partial = arena.take(along_k ? 0 : plan.tile_rows * wide);
-  tiles = arena.take(tiled ? tiled_words(plan.tile_rows * plan.strip_terms, depth) : 0);
-}
-
-void stream_product(const TileProduct& t, StreamScratch& s) {
+void stream_range(const TileProduct& t, Range whole, StreamScratch& s) {
   const int64_t l2_floats = t.kernels.tuning.caches.l2 / 2 / sizeof(float);
   const int64_t run = t.panel.scale_run();
   const bool tiled = t.plan.stream->pack_tiles;
   std::fill_n(t.sums, t.rows.count * t.sums_stride, 0.f);
-  for (int64_t start = 0; start < t.k;) {
-    Range k{start, std::min(t.plan.k_step, t.k - start)};
+  for (int64_t start = whole.start, end = start + whole.count; start < end;) {
+    Range k{start, std::min(t.plan.k_step, end - start)};
     // A step is whole runs, or lies within one.
-    if (run && start + k.count < t.k && (start + k.count) / run > start / run) {
+    if (run && start + k.count < end && (start + k.count) / run > start / run) {
       k.count = (start + k.count) / run * run - start;
     }
     if (run && start % run) k.count = std::min(k.count, run - start % run);
@@ -116,6 +99,41 @@ void stream_product(const TileProduct& t, StreamScratch& s) {
       poison_nan_columns(t, weight);
     }
     start += k.count;
+  }
+}
+
+}  // namespace
+
+StreamScratch::StreamScratch(const GemmPlan& plan, int64_t k, Arena& arena) {
+  const int64_t depth = std::min(plan.k_step, k);
+  const bool along_k = plan.kernel == Kernel::kStreamAlongK || plan.kernel == Kernel::kStagedAlongK;
+  const bool tiled = plan.stream->pack_tiles;
+  const int64_t runs = along_k ? ceil_div(depth, kNvRun) : kRunsPerStep;
+  const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
+  few_stride = tiled ? padded_stride(kTiledDepth) : along_k ? padded_stride(depth) : kStripStride;
+  few = arena.take(plan.tile_rows * few_stride);
+  spare = arena.take(std::max(few_stride, tall));
+  turned = arena.take(kPadding * tall);
+  scales = arena.take(along_k ? plan.tile_cols * padded_stride(runs + 1) : runs * wide);
+  partial = arena.take(along_k ? 0 : (plan.tile_rows + 1) * wide);
+  tiles = arena.take(tiled ? tiled_words(plan.tile_rows * plan.strip_terms, depth) : 0);
+}
+
+void stream_product(const TileProduct& tile, StreamScratch& scratch) {
+  stream_range(tile, {0, tile.k}, scratch);
+}
+
+void stream_part(TileProduct tile, StreamScratch& scratch, int64_t part) {
+  tile.sums = tile.shared + part * tile.rows.count * tile.sums_stride;
+  stream_range(tile, piece({0, tile.k}, tile.plan.k_part, part), scratch);
+}
+
+void add_parts(const TileProduct& t) {
+  const int64_t floats = t.rows.count * t.sums_stride;
+  const float* sum = t.shared;
+  for (int64_t part = 1; part * t.plan.k_part < t.k; ++part, sum = t.sums) {
+    const float* next = t.shared + part * floats;
+    t.kernels.apply(Op::kAdd, sum, next, next, floats, t.sums);
   }
 }
 

@@ -28,7 +28,7 @@ struct TileProduct {
   int64_t k;
   float* sums;
   int64_t sums_stride;
-  float* shared_panels;  // Those of this column of tiles, if the plan shares them.
+  float* shared;  // This column of tiles' part of the shared block, if the plan uses that.
   // What the epilogue will read and write, as [M][N]. It is fetched during the last slice.
   std::span<const Lookahead> epilogue_arrays = {};
 };
@@ -44,6 +44,9 @@ struct StreamScratch {
 };
 
 void stream_product(const TileProduct& tile, StreamScratch& scratch);
+// For a plan that cuts K into parts, all of which must be streamed before they are added.
+void stream_part(TileProduct tile, StreamScratch& scratch, int64_t part);
+void add_parts(const TileProduct& tile);
 
 struct BlockedScratch {
   BlockedScratch(const Kernels& kernels, const GemmPlan& plan, int64_t k, Arena& arena);

@@ -51,16 +51,16 @@ class SubnormalDecoder {
 
   JAX_FP8_INLINE bool met_nan() const { return Avx2::any((I8)(witness_ == 0xFF)); }
 
+  static void scale_rows(float* values, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes) store(values + i, load(values + i) * kRowFactor);
+  }
+
   static void arrange(float* values, int64_t count) {
     for (float* chunk = values; chunk < values + count; chunk += kChunk) {
       F32 v[4];
       for (int i = 0; i < 4; ++i) v[i] = load(chunk + i * kLanes) * kRowFactor;
-      const F32 even[2] = {every_other<0>(v[0], v[1]), every_other<0>(v[2], v[3])};
-      const F32 odd[2] = {every_other<1>(v[0], v[1]), every_other<1>(v[2], v[3])};
-      store(chunk, every_other<0>(even[0], even[1]));
-      store(chunk + kLanes, every_other<0>(odd[0], odd[1]));
-      store(chunk + 2 * kLanes, every_other<1>(even[0], even[1]));
-      store(chunk + 3 * kLanes, every_other<1>(odd[0], odd[1]));
+      DealtOrder<4>::from_columns(v);
+      for (int i = 0; i < 4; ++i) store(chunk + i * kLanes, v[i]);
     }
   }
 
@@ -70,12 +70,15 @@ class SubnormalDecoder {
 
 constexpr StreamKernel kSubnormalsAlongK = {stream_by<InF32<SubnormalDecoder, 4>, DType::kE4M3FN>,
                                             SubnormalDecoder::arrange};
+constexpr StreamKernel kSubnormalsAlongN = {
+    sweep_by<RowsInF32<SubnormalDecoder, 4>, DType::kE4M3FN>, SubnormalDecoder::scale_rows};
 
 }  // namespace
 
 extern constinit const Kernels kAvx2Kernels = [] {
   Kernels kernels = shared_kernels<Avx2Decoder>();
   kernels.stream_along_k.by_subnormals = &kSubnormalsAlongK;
+  kernels.stream_along_n.by_subnormals = &kSubnormalsAlongN;
   return kernels;
 }();
 

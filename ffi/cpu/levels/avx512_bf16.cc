@@ -1,8 +1,10 @@
 // What AVX-512 BF16 with VBMI, and AMX on top of it, add to avx512f.cc.
 #include "cpu/levels/amx.h"
-#include "cpu/levels/amx_staged.h"
+#include "cpu/levels/amx_along_k.h"
+#include "cpu/levels/amx_along_n.h"
 #include "cpu/levels/bf16_pairs.h"
 #include "cpu/simd/stream_along_k.h"
+#include "cpu/simd/stream_along_n.h"
 
 namespace jax_fp8::cpu {
 namespace {
@@ -37,6 +39,29 @@ void pair_for_stream(float* values, int64_t count) {
     pair_chunk(chunk, pairs);
     store(values + i / 2, pairs[0]);
     store(values + i / 2 + kLanes, pairs[1]);
+  }
+}
+
+// The same for a [K][N] weight, where a word pairs two of its rows.
+template <DType kType>
+struct RowsInPairs : Decoder<kType> {
+  using Order = PairedOrder;
+  static constexpr int kRowsPerWord = 2;
+  static constexpr auto kMultiply = dot_pairs;
+
+  JAX_FP8_INLINE void words(const char* from, int64_t stride, Columns& out) {
+    pair_two_rows<kType>(from, from + stride, out);
+  }
+};
+
+bool sweep_pairs(const StreamArgs& args) {
+  with_fp8_or(args.weight.dtype, [&]<DType kType>() { sweep_by<RowsInPairs<kType>, kType>(args); });
+  return true;
+}
+
+void pair_in_order(float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kGroup) {
+    store(values + i / 2, every_other<1>(load<U16>(values + i), load<U16>(values + i + kLanes)));
   }
 }
 
@@ -141,8 +166,16 @@ void pair_terms(const Window& from, int term, bool across_rows, const Words& to)
   });
 }
 
-constexpr Bf16Kernels with_tile(TileKernel tile, StreamKernel staged = {}) {
-  return {tile, widen_to_bf16, pair_rows, pair_terms, {stream_pairs, pair_for_stream}, staged};
+constexpr Bf16Kernels with_tile(TileKernel tile, StreamKernel tiled_along_k = {},
+                                StreamKernel tiled_along_n = {}) {
+  return {.tile = tile,
+          .widen = widen_to_bf16,
+          .pair_rows = pair_rows,
+          .pair_terms = pair_terms,
+          .stream_along_k = {stream_pairs, pair_for_stream},
+          .stream_along_n = {sweep_pairs, pair_in_order},
+          .tiled_along_k = tiled_along_k,
+          .tiled_along_n = tiled_along_n};
 }
 
 template <TileStyle kStyle>
@@ -154,6 +187,7 @@ constexpr TileKernel kPairTile = {
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAvx512Bf16) =
     with_tile(kPairTile<kBalancedTile>);
 extern constinit const Bf16Kernels JAX_FP8_KERNELS(kZen4Bf16) = with_tile(kPairTile<kZen4Tile>);
-extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel, kAmxAlongK);
+extern constinit const Bf16Kernels JAX_FP8_KERNELS(kAmx) = with_tile(kAmxKernel, kAmxAlongK,
+                                                                     kAmxAlongN);
 
 }  // namespace jax_fp8::cpu

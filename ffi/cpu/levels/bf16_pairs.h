@@ -39,6 +39,34 @@ JAX_FP8_INLINE void to_bf16(U8 codes, U32 (&out)[2]) {
   out[1] = (U32)shuffle<[](int i) { return i % 2 * 64 + i / 16 * 16 + i % 16 / 2 + 8; }>(low, high);
 }
 
+// A chunk of each of two rows, as words that pair the rows. The columns are in PairedOrder.
+template <DType kType>
+JAX_FP8_INLINE void pair_two_rows(const char* first, const char* second, F32 (&out)[4]) {
+  const U8 a = load<U8>(first), b = load<U8>(second);
+  U32 low[2], high[2];
+  to_bf16<kType>(shuffle<[](int i) { return i % 2 * 64 + i / 16 * 16 + i % 16 / 2; }>(a, b), low);
+  to_bf16<kType>(shuffle<[](int i) { return i % 2 * 64 + i / 16 * 16 + i % 16 / 2 + 8; }>(a, b),
+                 high);
+  out[0] = (F32)low[0], out[1] = (F32)low[1], out[2] = (F32)high[0], out[3] = (F32)high[1];
+}
+
+// Vector v has the v-th four of each sixteen columns. That is a transpose, and so its own inverse.
+struct PairedOrder {
+  static JAX_FP8_INLINE void to_columns(F32 (&v)[4]) {
+    swap<4>(v[0], v[1]), swap<4>(v[2], v[3]);
+    swap<8>(v[0], v[2]), swap<8>(v[1], v[3]);
+  }
+  static JAX_FP8_INLINE void from_columns(F32 (&v)[4]) { to_columns(v); }
+
+ private:
+  template <int kSide>
+  static JAX_FP8_INLINE void swap(F32& a, F32& b) {
+    const F32 first = shuffle<[](int j) { return j & kSide ? kLanes + j - kSide : j; }>(a, b);
+    b = shuffle<[](int j) { return j & kSide ? kLanes + j : j + kSide; }>(a, b);
+    a = first;
+  }
+};
+
 // The top halves of a chunk of values, in to_bf16's order.
 JAX_FP8_INLINE void pair_chunk(const F32 (&values)[4], U32 (&out)[2]) {
   const U32 a = (U32)every_other<1>((U16)values[0], (U16)values[1]);

@@ -9,6 +9,7 @@ namespace jax_fp8::cpu {
 
 enum class Kernel : uint8_t {
   kStagedAlongK,
+  kStagedAlongN,
   kStreamAlongK,
   kStreamAlongN,
   kBlockedF32,
@@ -22,8 +23,8 @@ enum class Kernel : uint8_t {
 };
 
 inline constexpr std::string_view kKernelNames[] = {
-    "staged_nk", "stream_nk",  "stream_kn",        "blocked_f32",       "blocked_bf16", "reduce",
-    "quantize",  "dequantize", "attention_stream", "attention_blocked", "write"};
+    "staged_nk", "staged_kn", "stream_nk",  "stream_kn",        "blocked_f32",       "blocked_bf16",
+    "reduce",    "quantize",  "dequantize", "attention_stream", "attention_blocked", "write"};
 
 inline std::atomic<int64_t> launch_counts[std::size(kKernelNames)];
 

@@ -10,6 +10,7 @@
 
 #include "call.h"
 #include "cpu/runtime/self_check.h"
+#include "cpu/runtime/tuning_records.h"
 
 #ifdef JAX_FP8_X86
 #include <cpuid.h>

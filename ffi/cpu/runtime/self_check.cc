@@ -27,7 +27,7 @@ std::vector<DType> fp8_types() {
 // Rows that reach a stream kernel and the blocked ones at every level. Each level takes one of the
 // other two counts of f32 rows to its staged kernel.
 constexpr int64_t kFew = 1, kSome = 6, kMore = 9, kMany = 27;
-// With an [N][K] weight, AMX stages those too, and takes only this many to its blocked kernel.
+// AMX stages those too, and takes only this many to its blocked kernel.
 constexpr int64_t kMost = kMaxTiledColumns + 1;
 
 // A block size of 0 is the whole axis.
@@ -123,7 +123,8 @@ class Checker {
         for (const auto& [m, wide] : {std::pair{kFew, kBF16},
                                       {kFew, kF32},
                                       {kSome, kF32},
-                                      {along_k ? kMost : kMany, kBF16}}) {
+                                      {kSome, kBF16},
+                                      {kMost, kBF16}}) {
           Trial trial = product(m, 0, kDepth, wide, format, along_k);
           trial.operands[1] = codes;
           trial.results = {Array(kF32, {m, kCodes})};
@@ -164,7 +165,7 @@ class Checker {
       for (int64_t m = 1; m <= 12; ++m) {
         check(product(m, 70, 70 + m, wide, kE4M3FN, true));
         check(product(12 + m, 30, 70, wide, kE4M3FN, true));
-        check(product(m, 70 + m, 20, wide, kE4M3FN, false));
+        check(product(m, 110 + m, 21, wide, kE4M3FN, false));
         check(product(40, 40 + m, 33, wide, kE5M2, true));
       }
     }

@@ -45,6 +45,7 @@ LEVEL_TEST(one_row_streams_and_many_are_blocked) {
   CHECK(check(random_product({200, 1, 100, {true, true}}), level) == just(Kernel::kStreamAlongK));
   CHECK(check(random_product({9, 200, 100, {true, true}, kF32, kE5M2}), level) ==
         just(Kernel::kStagedAlongK));
+  CHECK(check(random_product({5, 250, 100, {true, false}}), level) == just(Kernel::kStagedAlongN));
   CHECK(check(random_product({150, 150, 20}), level) == blocked(level));
   CHECK(check(random_product({150, 150, 20, {}, kF32, kE5M2}), level) == just(Kernel::kBlockedF32));
 }
@@ -192,10 +193,15 @@ LEVEL_TEST(streaming_by_subnormals_is_exact_over_the_whole_range) {
     for (int64_t code = 0; code < 256; ++code) codes.set_code(code * 67 + code % 67, code);
     check({{array_of(kBF16, {2, 67}, std::vector<double>(2 * 67, x)), {1}}, {codes, {1}}, true},
           forced);
+    const Array turned = array_of(kE4M3FN, {67, 256}, std::vector<double>(256 * 67));
+    for (int64_t code = 0; code < 256; ++code) turned.set_code(code % 67 * 256 + code, code);
+    check({{array_of(kBF16, {5, 67}, std::vector<double>(5 * 67, x)), {1}}, {turned, {0}}, true},
+          forced);
   }
   for (const Scaling scale : kScalings) {
     for (int64_t m = 1; m <= 4; ++m) {
       check(random_product({m, 19, 139, {true, true}, kF32, kE4M3FN, {}, scale}), forced);
+      check(random_product({m, 45, 139, {true, false}, kF32, kE4M3FN, {}, scale}), forced);
     }
   }
 }

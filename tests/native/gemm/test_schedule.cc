@@ -32,7 +32,7 @@ struct Counts {
 Counts count(const Schedule& schedule) {
   Counts counts;
   for (const Section& s : schedule.sections) {
-    if (s.packs) {
+    if (s.fills) {
       counts.packed_panel_rows += s.cols.count;
       continue;
     }
@@ -60,10 +60,19 @@ LEVEL_TEST(every_thread_gets_several_tiles_in_each_round) {
       CHECK(count(schedule).results == m * n);
       CHECK(schedule.threads >= std::min<int64_t>(threads, 64), m, " rows on ", threads);
       for (const Section& section : schedule.sections) {
-        CHECK(section.packs || section.tasks() >= 2 * schedule.threads, section.tasks(),
+        CHECK(section.fills || section.tasks() >= 2 * schedule.threads, section.tasks(),
               " tiles for ", m, " rows on ", threads);
       }
     }
+  }
+}
+
+LEVEL_TEST(one_row_by_a_kn_weight_gives_many_threads_long_pieces_of_its_rows) {
+  for (const int64_t threads : kManyThreads) {
+    const Schedule schedule = schedule_of(1, 4096, 14336, level.kernels, threads, false);
+    const Section& parts = schedule.sections.front();
+    CHECK(parts.fills && parts.tasks() >= schedule.threads, parts.tasks(), " on ", threads);
+    CHECK(parts.plan.tile_cols >= 1024, "on ", threads);
   }
 }
 
@@ -141,6 +150,7 @@ LEVEL_TEST(tiles_follow_the_caches_and_sums_follow_neither_those_nor_the_threads
     for (const bool along_k : {true, false}) {
       const cpu::GemmPlan a = plan(m, small, 1, along_k), b = plan(m, large, 128, along_k);
       CHECK(a.kernel == b.kernel && a.swapped == b.swapped && a.k_step == b.k_step, m);
+      CHECK(a.k_part == b.k_part, m);
     }
   }
 }

@@ -88,6 +88,8 @@ void check_reaches_every_kernel(Kernels sound) {
   CHECK_NOTICES(k.attention.blend)
   if (sound.stream_along_k.by_subnormals)
     CHECK_NOTICES(own_copy(k.stream_along_k.by_subnormals).run)
+  if (sound.stream_along_n.by_subnormals)
+    CHECK_NOTICES(own_copy(k.stream_along_n.by_subnormals).run)
   if (!sound.bf16) return;
   CHECK_NOTICES(bf16.tile.run)
   CHECK_NOTICES(bf16.widen)
@@ -96,10 +98,14 @@ void check_reaches_every_kernel(Kernels sound) {
   if (sound.bf16->tiled_along_k.run) {
     CHECK_NOTICES(bf16.tiled_along_k.pack_tiles)
     CHECK_NOTICES(bf16.tiled_along_k.run)
+    CHECK_NOTICES(bf16.tiled_along_n.pack_tiles)
+    CHECK_NOTICES(bf16.tiled_along_n.run)
   }
   if (sound.tuning.costs.paired_nk.floor == kInfinity) return;
   CHECK_NOTICES(bf16.stream_along_k.run)
   CHECK_NOTICES(bf16.stream_along_k.arrange)
+  CHECK_NOTICES(bf16.stream_along_n.run)
+  CHECK_NOTICES(bf16.stream_along_n.arrange)
 }
 
 TEST(it_reaches_every_kernel_of_the_best_level) {
