@@ -26,6 +26,8 @@ def interleaved(
     rounds: int = 7,
     patience: float = 3,
     summary: Callable[[list[float]], float] = statistics.median,
+    sample_seconds: float = _SAMPLE_SECONDS,
+    settle_seconds: float = _SETTLE_SECONDS,
 ) -> dict[Name, float]:
     """Seconds a call. Cases take turns, so a noisy machine slows them all alike.
 
@@ -42,11 +44,11 @@ def interleaved(
     for name, case in cases.items():
         sample(case, 1)
         samples[name] = [sample(case, 1)]
-        repeats[name] = max(1, int(_SAMPLE_SECONDS / samples[name][0]))
+        repeats[name] = max(1, int(sample_seconds / samples[name][0]))
     for turn in range(rounds):
         for name, case in cases.items():
             if turn == 0 or sum(samples[name]) < patience:
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(settle_seconds)
                 samples[name].append(sample(case, repeats[name]))
     return {name: summary(values[1:]) for name, values in samples.items()}
 

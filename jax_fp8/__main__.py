@@ -58,6 +58,7 @@ _CHECKS: tuple[Callable[[], bool], ...] = (
     functools.partial(_product, 1, BF16, 1),
     # f32 by a format with infinities stays in f32 at every level.
     functools.partial(_product, 9, F32, 0, E5M2),
+    functools.partial(_product, 5, F32, 1, E5M2),
     functools.partial(_product, 100, F32, 0, E5M2),
     functools.partial(_product, 100, E4M3FN, 0),
     _reductions,

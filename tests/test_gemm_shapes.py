@@ -141,6 +141,7 @@ def test_infinities_and_nan_in_a_wide_operand(level, dtype, m):
         ("mk,nk->mn", 1, BF16, "stream_nk"),
         ("mk,kn->mn", 4, F32, "stream_kn"),
         ("mk,nk->mn", 9, F32, "staged_nk"),
+        ("mk,kn->mn", 5, BF16, "staged_kn"),
         ("mk,nk->mn", 100, BF16, "blocked"),
     ],
 )

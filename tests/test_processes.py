@@ -19,7 +19,7 @@ PRELUDE = "import sys, jax, jax.numpy as jnp, numpy as np, jax_fp8 as fp8\n"
 def test_self_check():
     report = run_python("-m", "jax_fp8").stdout
     line = next(x for x in report.splitlines() if x.startswith(f"  {_native.cpu_level()}:"))
-    products = "stream_nk", "stream_kn", "staged_nk", "blocked_f32"
+    products = "stream_nk", "stream_kn", "staged_nk", "staged_kn", "blocked_f32"
     for kernel in *products, "reduce", "quantize", "dequantize":
         assert f" {kernel} ok" in line
     assert "GPU: " in report and "XLA's lowering" not in line

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kOldestVersion = 12'09'00;
 
-cudaDataType_t type_of(DType dtype) {
+cudaDataType_t library_type(DType dtype) {
   switch (dtype) {
     case DType::kE4M3FN:
       return CUDA_R_8F_E4M3;
@@ -56,7 +56,7 @@ cublasLtHandle_t Cublas::create_handle() const {
 auto Cublas::layout(DType dtype, int64_t rows, int64_t columns) const
     -> Owned<cublasLtMatrixLayoutOpaque_t> {
   cublasLtMatrixLayout_t made = nullptr;
-  call(cublasLtMatrixLayoutCreate, &made, type_of(dtype), rows, columns, rows);
+  call(cublasLtMatrixLayoutCreate, &made, library_type(dtype), rows, columns, rows);
   return {made, cublasLtMatrixLayoutDestroy.checked()};
 }
 
