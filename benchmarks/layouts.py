@@ -38,14 +38,15 @@ def calls(w: fp8.Fp8Array, from_memory: bool) -> Iterator[list[fp8.Fp8Array]]:
         yield list(itertools.islice(copies, count))
 
 
-def checked(x: jax.Array, w: fp8.Fp8Array, weights: Iterator[list[fp8.Fp8Array]]) -> Case:
-    check_product(chain(x, next(weights)), x, w)
+def checked(x: jax.Array, corner: jax.Array, weights: Iterator[list[fp8.Fp8Array]]) -> Case:
+    check_product(chain(x, next(weights)), x, corner)
     return lambda: chain(x, next(weights))
 
 
 def speeds(n: int, k: int, from_memory: bool, recipe: str) -> Iterator[tuple[str, str, int, float]]:
     """The level, the activations' dtype, the rows, and [K, N]'s speed against [N, K]'s."""
     w = quantized(random_bf16(1, n, k), recipe)
+    corner = w.dequantize(jnp.float32)[:32]
     layouts = {
         "nk": calls(fp8.prepack(w.T, 0), from_memory),
         "kn": calls(fp8.prepack(w.T, 1), from_memory),
@@ -54,7 +55,7 @@ def speeds(n: int, k: int, from_memory: bool, recipe: str) -> Iterator[tuple[str
         x = jnp.asarray(random_bf16(0, rows, k), dtype)
         for level in vector_levels():
             _native.select_cpu_level(level)
-            cases = {name: checked(x, w, weights) for name, weights in layouts.items()}
+            cases = {name: checked(x, corner, weights) for name, weights in layouts.items()}
             seconds = interleaved(cases, sample_seconds=0.002, settle_seconds=0)
             yield level, dtype, rows, seconds["nk"] / seconds["kn"]
 
