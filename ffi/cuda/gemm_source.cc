@@ -142,6 +142,7 @@ Source gemm_source(const GemmProblem& problem, const Tiling& tiling) {
   out.include("epilogue_steps.cuh");
   out.integer("kBatch", problem.batch);
   out.flag("kOneRow", problem.m == 1);
+  out.flag("kOneTileRow", tiling.rows == 1);
   out.flag("kWholeRows", !problem.grouped && problem.m % tiling.tile_m == 0);
   out.integer("kN", problem.n);
   out.integer("kK", problem.k);

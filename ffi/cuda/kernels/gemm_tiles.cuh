@@ -66,13 +66,14 @@ DEVICE Tile find_group_rows(const Arguments& args, u32 tile_row) {
 // Tiles run down a band of rows before they move right, so that the tiles in flight share
 // their operands in L2.
 DEVICE Tile find_tile(const Arguments& args, u32 index) {
-  const u32 tile_rows = args.extents.tile_rows, band = lesser(kBand, tile_rows);
+  // With few rows, a tile that is known to start at row 0 saves the registers of its addresses.
+  const u32 tile_rows = kOneTileRow ? 1 : args.extents.tile_rows, band = lesser(kBand, tile_rows);
   const u32 batch = kGrouped || kBatch == 1 ? 0 : index / (tile_rows * kTilesAlongN);
   const u32 within = index - batch * tile_rows * kTilesAlongN;
   const u32 band_top = within / (band * kTilesAlongN) * band;
   const u32 in_band = within - band_top * kTilesAlongN;
   const u32 height = lesser(band, tile_rows - band_top);
-  const u32 tile_row = band_top + in_band % height;
+  const u32 tile_row = kOneTileRow ? 0 : band_top + in_band % height;
   Tile tile{int(batch), int(tile_row * kTileM), args.extents.rows, 0, true};
   if constexpr (kGrouped) tile = find_group_rows(args, tile_row);
   tile.col = in_band / height * kTileN;
