@@ -121,10 +121,11 @@ GemmPlan plan_blocked(const ProductShape& shape, bool paired, int64_t threads) {
   return plan;
 }
 
-// The few rows lie across vectors if the weight lies along K, and then they cost whole vectors.
-// Otherwise the weight's trip through panels in L2 costs about three rows more.
 int64_t rows_paid_for(const ProductShape& s) {
-  return s.weight().k_contiguous() ? round_up(s.rows(), s.kernels.group / 2) : s.rows() + 3;
+  // The few rows lie across vectors, and cost whole ones.
+  if (s.weight().k_contiguous()) return round_up(s.rows(), s.kernels.group / 2);
+  // The weight passes through panels in L2. Narrow tiles also pack the rows again and again.
+  return s.rows() + (s.cols() <= 2048 ? 5 : 3);
 }
 
 }  // namespace

@@ -75,7 +75,9 @@ class Worker {
     const GemmPlan& plan = section.plan;
     const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
     lay_out_scratch([&](Arena& arena) {
-      sums_ = arena.take(round_up(plan.tile_rows, kPadding) * wide);
+      // Register tiles and transposes touch whole squares of the sums.
+      const bool in_squares = !plan.stream || plan.swapped;
+      sums_ = arena.take(round_up(plan.tile_rows, in_squares ? kPadding : 1) * wide);
       turned_ = arena.take(plan.swapped ? kPadding * tall : 0);
       row_scales_ = arena.take(std::max(tall, wide));
       col_scales_ = arena.take(std::max(tall, wide));

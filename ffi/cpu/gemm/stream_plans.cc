@@ -106,20 +106,25 @@ int64_t part_of_k(const ProductShape& s) {
   if (s.rows() > 16) return 0;
   // A part's sums are stored and added, which costs a few percent of a part this long.
   const int64_t shortest = std::max(128 * s.rows(), (64 << 10) / s.cols());
-  // A very wide weight has enough tasks in its columns.
-  const int64_t most = std::min<int64_t>(16, (64 << 10) / s.cols());
+  // All parts' sums must fit the shared block.
+  const int64_t most = std::min<int64_t>(16, shared_floats_limit(1) / 2 / (s.rows() * s.cols()));
   const int64_t parts = std::bit_floor<uint64_t>(std::min(s.p.k / shortest, most));
   if (parts < 2) return 0;
   const int64_t part = round_up(ceil_div(s.p.k, parts), s.weight_run() ? s.weight_run() : 32);
   return part < s.p.k ? part : 0;
 }
 
+// L2 holds a task's sums, its scales, and two slabs, which are deeper for more rows.
+int64_t widest_along_n(const ProductShape& s) {
+  const bool many_scales = s.weight_run() != 0 && s.weight_run() < 128;
+  const int64_t slab_bytes = s.rows() > 8 ? 512 : s.rows() > 2 || many_scales ? 256 : 64;
+  return std::min<int64_t>(s.kernels.tuning.caches.l2 / std::max(slab_bytes, 16 * s.rows()),
+                           16 << 10);
+}
+
 GemmPlan plan_along_n(const ProductShape& s, const StreamKernel& kernel, int64_t threads) {
   const int64_t k_part = part_of_k(s), parts = k_part ? ceil_div(s.p.k, k_part) : 1;
-  // L2 holds the sums and two slabs, which are deeper for more rows.
-  const int64_t bytes_per_col = std::max<int64_t>(s.rows() > 8 ? 512 : 256, 16 * s.rows());
-  const int64_t widest = s.kernels.tuning.caches.l2 / bytes_per_col;
-  const int64_t pieces = round_up(ceil_div(s.cols(), widest), ceil_div(threads, parts));
+  const int64_t pieces = round_up(ceil_div(s.cols(), widest_along_n(s)), ceil_div(threads, parts));
   const int64_t run = s.weight_run();
   const bool stages = s.rows() > kMaxStreamRows || kernel.pack_tiles;
   GemmPlan plan = stream_plan(s, stages ? Kernel::kStagedAlongN : Kernel::kStreamAlongN, kernel,

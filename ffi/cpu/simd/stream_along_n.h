@@ -294,6 +294,7 @@ int64_t slab_depth(const StreamArgs& args) {
   const bool long_rows = args.weight.stride > 2048;
   if (args.few_rows > 12 && Method::kRowsPerWord == 2) return 64;
   if (args.few_rows > kDecodingRows) return long_rows ? 32 : 64;
+  if (args.few_rows <= 2 && args.weight.stride > 8192) return 8;
   // A line that holds several chunks must still be in L1 for the later ones.
   return long_rows ? (kChunk < 64 ? 8 : 16) : 32;
 }

@@ -48,6 +48,7 @@ LEVEL_TEST(a_bf16_weight_and_a_weight_on_the_left) {
 }
 
 LEVEL_TEST(long_rows_take_shallow_slabs) {
+  check_runs_along_n(random_product({1, 8200, 19, kKN, kBF16, kE4M3FN, {}, {}, true}), level);
   for (const int64_t m : {1, 5}) {
     check_runs_along_n(random_product({m, 2113, 43, kKN, kBF16, kE4M3FN, {}, {kF32, 1, 32}, true}),
                        level);
