@@ -18,7 +18,7 @@ WITH_COMPILER = PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin
   JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off
 
 test-gpu-compile: $(GPU_COMPILER)/.installed
-	$(WITH_COMPILER) $(PYTEST) $(addprefix tests/gpu_compile/,products.py experts.py models.py)
+	$(WITH_COMPILER) $(PYTEST) $(addprefix tests/gpu_compile/,products.py experts.py models.py weights.py)
 
 # NVIDIA's headers and cuBLASLt, which XLA's compiler must not find.
 TOOLKIT = $(abspath $(VENV))/cuda-toolkit

@@ -1,5 +1,6 @@
 """A [K, N] weight, as Flax holds it, beside an [N, K] one, from 1 to 64 rows at each level."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Iterator
@@ -21,11 +22,11 @@ LAYERS = ((1536, 576, False), (768, 3072, False), (768, 3072, True), (4096, 4096
 BYTES_A_CALL = 8 << 20
 
 
-@jax.jit
-def chain(x: jax.Array, weights: list[fp8.Fp8Array]) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def chain(layout: str, x: jax.Array, weights: list[fp8.Fp8Array]) -> jax.Array:
     """Each product waits for the one before, as a model's do."""
     for w in weights:
-        y = fp8.dot(x, w)
+        y = fp8.dot(x, w.T if layout == "nk" else w)
         x = x.at[0, 0].add(0 * y[0, 0])
     return y
 
@@ -38,24 +39,23 @@ def calls(w: fp8.Fp8Array, from_memory: bool) -> Iterator[list[fp8.Fp8Array]]:
         yield list(itertools.islice(copies, count))
 
 
-def checked(x: jax.Array, corner: jax.Array, weights: Iterator[list[fp8.Fp8Array]]) -> Case:
-    check_product(chain(x, next(weights)), x, corner)
-    return lambda: chain(x, next(weights))
+def checked(
+    layout: str, x: jax.Array, corner: jax.Array, weights: Iterator[list[fp8.Fp8Array]]
+) -> Case:
+    check_product(chain(layout, x, next(weights)), x, corner)
+    return lambda: chain(layout, x, next(weights))
 
 
 def speeds(n: int, k: int, from_memory: bool, recipe: str) -> Iterator[tuple[str, str, int, float]]:
     """The level, the activations' dtype, the rows, and [K, N]'s speed against [N, K]'s."""
     w = quantized(random_bf16(1, n, k), recipe)
     corner = w.dequantize(jnp.float32)[:32]
-    layouts = {
-        "nk": calls(fp8.prepack(w.T, 0), from_memory),
-        "kn": calls(fp8.prepack(w.T, 1), from_memory),
-    }
+    layouts = {"nk": calls(w, from_memory), "kn": calls(w.T, from_memory)}
     for dtype, rows in itertools.product(("bfloat16", "float32"), ROWS):
         x = jnp.asarray(random_bf16(0, rows, k), dtype)
         for level in vector_levels():
             _native.select_cpu_level(level)
-            cases = {name: checked(x, corner, weights) for name, weights in layouts.items()}
+            cases = {name: checked(name, x, corner, each) for name, each in layouts.items()}
             seconds = interleaved(cases, sample_seconds=0.002, settle_seconds=0)
             yield level, dtype, rows, seconds["nk"] / seconds["kn"]
 

@@ -47,8 +47,8 @@ def check_product(result: jax.Array, x: Any, w: Any) -> None:
 
 def ours(w: fp8.Fp8Array, layout: str = "nk") -> Maker:
     """x @ w.T, with the weight stored as [N, K] or as [K, N]."""
-    copies = rotated(fp8.prepack(w, 1 if layout == "nk" else 0), copy_jax)
-    product = jax.jit(lambda x, w: fp8.dot(x, w.T))
+    copies = rotated(w if layout == "nk" else w.T, copy_jax)
+    product = jax.jit(lambda x, w: fp8.dot(x, w.T if layout == "nk" else w))
 
     def make(x: Any) -> Case:
         check_product(product(x, next(copies)), x, w)

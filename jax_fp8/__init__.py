@@ -2,15 +2,18 @@
 
 from importlib import metadata as _metadata
 
-from jax_fp8 import _requirements, ffi, flax_support, serialization  # noqa: F401
-from jax_fp8._src.core import saved_codes as _saved_codes
+from jax_fp8 import _requirements, ffi  # noqa: F401
+from jax_fp8._src.array import serialization as _serialization
+from jax_fp8._src.array.fp8_array import Fp8Array
+from jax_fp8._src.core import jax_internals as _jax_internals
 from jax_fp8._src.core.errors import RewriteError
 from jax_fp8._src.explain.api import explain
 from jax_fp8._src.explain.report import Report
+from jax_fp8._src.integrations import flax as _flax
 from jax_fp8._src.quantizing.choosing import Candidate
 from jax_fp8._src.quantizing.comparison import Comparison, compare
 from jax_fp8._src.quantizing.params import quantize_params
-from jax_fp8.array import Fp8Array
+from jax_fp8._src.quantizing.upgrading import upgrade
 from jax_fp8.checkpoints import load, save
 from jax_fp8.ops.attention import dot_product_attention
 from jax_fp8.ops.caches import quantize_cache
@@ -59,9 +62,10 @@ __all__ = [
     "split",
     "stack",
     "sum",
+    "upgrade",
 ]
 
 ffi.register()
-serialization.register_for_export()
-flax_support.install()
-_saved_codes.install()
+_serialization.register_for_export()
+_flax.install()
+_jax_internals.keep_saved_codes_whole()

@@ -27,7 +27,8 @@ def _integers(dtype: np.dtype, *shape: int) -> np.ndarray:
 
 def _product(rows: int, dtype: np.dtype, contracting: int, weight: np.dtype = E4M3FN) -> bool:
     x, codes = _integers(dtype, rows, 272), _integers(weight, 272, 80)
-    w = fp8.prepack(fp8.Fp8Array(codes, 0.5), contracting)
+    # The weight lies with K along axis `contracting`.
+    w = fp8.Fp8Array(codes.T, 0.5).T if contracting else fp8.Fp8Array(codes, 0.5)
     result = fp8.dot(x, w, preferred_element_type=F32)
     return np.array_equal(result, x.astype(F32) @ codes.astype(F32) / 2)
 

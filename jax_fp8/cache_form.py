@@ -1,4 +1,4 @@
-"""How a cache is held: in logical order, with an f32 scale for each vector along one axis."""
+"""How a cache is held: bytes in logical order, and an f32 scale for each vector along an axis."""
 
 from typing import Any, NamedTuple
 
@@ -27,18 +27,15 @@ class CacheForm(NamedTuple):
 
     def quantize(self, vectors: Array) -> Operand:
         freeze(vectors, _FROZEN)
-        op = Quantize(self.dtype, F32, tuple(range(vectors.ndim)))
+        op = Quantize(self.dtype, F32, tuple(range(vectors.ndim)), as_bytes=True)
         return op.apply(Operand.of(vectors).replace(block=self.block(vectors.ndim)))
 
     def can_hold(self, x: Operand) -> bool:
         """Whether the operand can take this form without being quantized again."""
-        return x.data.dtype == self.dtype and not x.scale_varies_along([self.axis])
+        return x.format == self.dtype and not x.scale_varies_along([self.axis])
 
     def holding(self, x: Operand) -> Operand:
-        if x.index is not None:
-            # XLA's CPU backend widens a whole FP8 stack to take one entry.
-            x = x.with_codes_as(np.uint8).taken().with_codes_as(self.dtype)
-        x = x.stored_as(range(x.ndim))
+        x = x.as_bytes().taken().stored_as(range(x.ndim))
         scales = x.scales_or_ones().refine(self.block(x.ndim))
         return x.with_scales(scales.map(lambda values: values.astype(F32)))
 

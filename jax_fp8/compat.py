@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax.extend.core.primitives import remat_p
-from jaxlib import xla_client
 
 
 def struct_of(aval: Any) -> jax.ShapeDtypeStruct:
@@ -47,12 +44,6 @@ def mesh_axes(entry: Any) -> tuple[Any, ...]:
 def shard_count(mesh: Any, entry: Any) -> int:
     """Into how many parts one entry of a PartitionSpec splits its axis."""
     return math.prod(mesh.shape[name] for name in mesh_axes(entry))
-
-
-def mapped_axis(x: Any, whole_shape: Sequence[int]) -> int | None:
-    """If `x` is vmap's view of one entry of an array of that shape, the axis that is mapped."""
-    axis = getattr(x, "batch_dim", None)
-    return axis if isinstance(axis, int) and np.shape(x.val) == whole_shape else None
 
 
 def is_sharded(aval: Any) -> bool:
@@ -114,13 +105,6 @@ def with_outputs(closed: Any, positions: Sequence[int]) -> Any:
     return fewer if jaxpr is closed else closed.replace(jaxpr=fewer)
 
 
-def array_result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
-    """What makes an array of a program's result. Older releases must be told not to check it."""
-    make: Any = xla_client.array_result_handler
-    options = {"_skip_checks": True} if "_skip_checks" in make.__doc__ else {}
-    return make(aval, sharding, committed, **options)
-
-
 def bind_again(eqn: Any, inputs: Sequence[Any]) -> list[Any]:
     outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
@@ -138,46 +122,3 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
 
     carries = unscanned(eqn.outvars, body.outvars)
     return unscanned(eqn.invars, body.invars) - carries, carries
-
-
-def expansion(eqn: Any) -> Any:
-    """The jaxpr that a hijax primitive on plain arrays stands for, and else None.
-
-    Under `jax_remat3` and its like, `jax.checkpoint` and custom derivatives are such primitives.
-    """
-    if eqn.primitive.name != "call_hi_primitive":
-        return None
-    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
-        return None
-    primitive = eqn.params["_prim"]
-
-    def expand(*leaves: Any) -> list[Any]:
-        return jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(leaves)))
-
-    try:
-        with eqn.ctx.manager:
-            return jax.make_jaxpr(expand)(*(struct_of(var.aval) for var in eqn.invars))
-    except NotImplementedError:
-        return None
-
-
-def is_new_remat(eqn: Any) -> bool:
-    """Whether the equation is a `jax.checkpoint` that was traced under `jax_remat3`."""
-    return type(eqn.params.get("_prim")).__name__ == "RematTraced"
-
-
-def as_classic_remat(eqn: Any) -> Any:
-    """The new form no longer recomputes once it has been through `jvp`. The classic one does."""
-    params = {"prevent_cse": True, "differentiated": False, **eqn.params["_prim"].params}
-    return eqn.replace(primitive=remat_p, params=params)
-
-
-def is_custom_vjp_tangent(eqn: Any) -> bool:
-    """Whether the equation stands for a `custom_vjp`'s tangents until they are transposed."""
-    return eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized")
-
-
-def holds_backward_rule(eqn: Any) -> bool:
-    """Whether the equation is a `custom_vjp`, before or after it is differentiated."""
-    is_call = eqn.primitive.name in ("custom_vjp_call", "call_hi_primitive")
-    return is_call or is_custom_vjp_tangent(eqn)

@@ -16,6 +16,7 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 F16 = np.dtype(np.float16)
 F32 = np.dtype(np.float32)
 BOOL = np.dtype(np.bool_)
+BYTE = np.dtype(np.uint8)
 
 FP8: tuple[np.dtype, ...] = (E4M3FN, E5M2, E4M3FNUZ, E5M2FNUZ)
 WIDE: tuple[np.dtype, ...] = (BF16, F16, F32)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_fp8 import compat
@@ -25,7 +26,7 @@ from jax_fp8.blocks import (
     replaced,
     reshape_groups,
 )
-from jax_fp8.formats import F32
+from jax_fp8.formats import BYTE, F32
 from jax_fp8.operand import Operand
 
 # For each axis of an array, the axes of some earlier array that it is made of.
@@ -230,6 +231,9 @@ class Gather(Move):
             tuple(axis for _, axis in batching),
         )
         sizes = permuted(self.params["slice_sizes"], x.order)
+        if x.byte_format is not None:
+            code = np.array(np.nan if fill is None else fill).astype(x.byte_format)
+            fill = code.view(BYTE).item()
         data = lax.gather(
             x.taken().data, self.indices, stored, sizes, mode=self.params["mode"], fill_value=fill
         )
@@ -238,7 +242,7 @@ class Gather(Move):
         lying = [windows[axis] for axis in x.order if axis in windows]
         for position, axis in zip(numbers.offset_dims, lying, strict=True):
             order[position] = axis
-        result = Operand.of(data).replace(dtype=x.dtype, order=tuple(order))
+        result = x.replace(data=data, index=None, order=tuple(order)).with_scales(None)
         scales = x.scales
         return result if scales is None else result.with_scales(self._scales(scales, result.shape))
 
@@ -321,9 +325,11 @@ def _join_codes_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Arra
 
 def concatenate(parts: Sequence[Operand], axis: int) -> Operand:
     """Stored in the first part's order, in the largest blocks that no joint cuts through."""
-    if len({part.data.dtype for part in parts}) != 1:
+    if len({part.format for part in parts}) != 1:
         raise NeedsWidening("join only arrays of one FP8 format")
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    if any(part.byte_format is not None for part in parts):
+        parts = [part.as_bytes() for part in parts]
     first = parts[0]
     if len(parts) == 1:
         return first

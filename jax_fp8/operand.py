@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_fp8 import compat
 from jax_fp8.blocks import Block, Blocks, Shape, inserted, inverse, permuted, reshape_groups
-from jax_fp8.formats import F32, is_fp8
+from jax_fp8.formats import BYTE, F32, is_fp8
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +31,9 @@ class Operand:
     block: Block = field(metadata={"static": True})
     order: tuple[int, ...] = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
+    # If the data is FP8 codes held as bytes, their format. XLA's CPU backend widens FP8 to move it
+    # and copies an array to bitcast it, so bytes stay bytes all the way to a kernel.
+    byte_format: np.dtype | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def of(cls, array: Any) -> "Operand":
@@ -57,8 +60,13 @@ class Operand:
         return permuted(self.stored_shape, inverse(self.order))
 
     @property
+    def format(self) -> np.dtype:
+        """The dtype of the data's elements, however they are held."""
+        return self.data.dtype if self.byte_format is None else self.byte_format
+
+    @property
     def is_fp8(self) -> bool:
-        return is_fp8(self.data.dtype)
+        return is_fp8(self.format)
 
     def stored_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.order.index(axis) for axis in axes)
@@ -104,9 +112,18 @@ class Operand:
         )
         return self.replace(data=data, index=None)
 
-    def with_codes_as(self, dtype: Any) -> "Operand":
-        """The same bytes as another dtype, for steps that XLA takes badly on FP8."""
-        return self.replace(data=lax.bitcast_convert_type(self.data, dtype))
+    def as_bytes(self) -> "Operand":
+        """The same operand. Any FP8 data is held as bytes."""
+        if not is_fp8(self.data.dtype):
+            return self
+        return self.replace(data=lax.bitcast_convert_type(self.data, BYTE), byte_format=self.format)
+
+    def typed(self) -> "Operand":
+        """The reverse of that, and without an index, so that no whole stack is cast."""
+        x = self.taken()
+        if x.byte_format is None:
+            return x
+        return x.replace(data=lax.bitcast_convert_type(x.data, x.byte_format), byte_format=None)
 
     def stored_as(self, order: Sequence[int]) -> "Operand":
         """Copies the data into another order, unless it lies so already."""
@@ -116,8 +133,8 @@ class Operand:
         return self.replace(data=data, index=None, order=tuple(order)).with_scales(self.scales)
 
     def codes(self) -> Array:
-        """The data in logical order."""
-        return lax.transpose(self.taken().data, inverse(self.order))
+        """The data in logical order, and in its format."""
+        return lax.transpose(self.typed().data, inverse(self.order))
 
     def widened(self) -> Array:
         """The value in f32, in plain JAX."""

@@ -70,6 +70,13 @@ def random_fp8(seed, shape, block=None, dtype=E4M3FN, scale_dtype=F32, wide=F32,
     )
 
 
+def lying(q, last):
+    """The same array as the transpose of one that has these axes last, until it is flattened."""
+    last = sorted(np.ravel(last).astype(int) % max(q.ndim, 1))
+    order = [axis for axis in range(q.ndim) if axis not in last] + last
+    return jax.tree.map(lambda leaf: leaf, q.transpose(order)).transpose(np.argsort(order))
+
+
 def rounding(dtype):
     return float(ml_dtypes.finfo(dtype).eps) / 2
 

@@ -16,7 +16,6 @@ from tests.support import (
     F16,
     F32,
     assert_product,
-    bits,
     calls,
     f64,
     normal,
@@ -56,26 +55,8 @@ def test_bad_arrays(args, error, message):
         fp8.Fp8Array(*args)
 
 
-def test_leaves_that_no_longer_fit_are_caught_at_use():
-    with pytest.warns(UserWarning, match="no block was cut"):
-        cut = jax.tree.map(lambda leaf: leaf[:, :2], random_fp8(0, (4, 12), (1, 4)))
-    with pytest.raises(ValueError, match="needs a scale of shape"):
-        cut.dequantize()
-
-
-def test_prepack_keeps_the_array_and_moves_its_storage():
-    q = random_fp8(0, (3, 8, 5), (1, 4, 2))
-    packed = fp8.prepack(q, 1)
-    assert (packed.shape, packed.block) == (q.shape, q.block)
-    assert_array_equal(bits(packed.data), bits(q.data))
-    assert_array_equal(packed.scale, q.scale)
-    assert [leaf.shape for leaf in jax.tree.leaves(packed)] == [(3, 5, 8), (3, 3, 2)]
-
-
-@pytest.mark.parametrize("pack", [False, True])
-def test_stacking_and_scanning(pack):
+def test_stacking_and_scanning():
     layers = [random_fp8(i, (8, 5), (4, 2)) for i in range(3)]
-    layers = [fp8.prepack(q, 0) if pack else q for q in layers]
     stack, x = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers), normal(9, (2, 8))
     assert stack.block == (1, 4, 2)
     assert_product(lax.map(lambda w: x @ w, stack), "mk,lkn->lmn", x, stack)

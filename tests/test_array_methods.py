@@ -12,7 +12,19 @@ from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
-from tests.support import BF16, E4M3FN, E8M0, F32, FP8, f64, normal, random_fp8, run_on_kernels
+from jax_fp8._src.array.fp8_array import held_by
+from tests.support import (
+    BF16,
+    E4M3FN,
+    E8M0,
+    F32,
+    FP8,
+    f64,
+    lying,
+    normal,
+    random_fp8,
+    run_on_kernels,
+)
 
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 4, 6, 9]), min_size=1, max_size=3).map(tuple)
 
@@ -23,7 +35,7 @@ def fp8_arrays(draw, shape):
     sizes = st.tuples(*[st.sampled_from([None, 1, 2, 3, 4])] * len(shape))
     block, scale_dtype = draw(st.none() | sizes), draw(st.sampled_from([F32, F32, BF16, E8M0]))
     q = random_fp8(draw(st.integers(0, 99)), shape, block, scale_dtype=scale_dtype)
-    return fp8.prepack(q, draw(st.lists(st.integers(0, len(shape) - 1), unique=True)))
+    return lying(q, draw(st.lists(st.integers(0, len(shape) - 1), unique=True)))
 
 
 @st.composite
@@ -75,7 +87,7 @@ def test_steps_agree_with_the_dequantized_array(data, shape, jitted):
         assert_allclose(f64(result), f64(wide), rtol=2**-23)
 
 
-W = fp8.prepack(random_fp8(0, (3, 256, 384), (1, 128, 128), scale_dtype=E8M0), 1)
+W = lying(random_fp8(0, (3, 256, 384), (1, 128, 128), scale_dtype=E8M0), 1)
 
 
 @pytest.mark.parametrize(
@@ -120,8 +132,9 @@ def test_what_needs_a_scale_for_each_element_is_wide():
 
 
 def test_transposing_and_casting_copy_nothing():
-    for result in W.T, W.transpose(1, 0, 2), W.astype(BF16), W[...]:
-        assert all(map(operator.is_, jax.tree.leaves(result), jax.tree.leaves(W)))
+    w = random_fp8(0, (3, 8, 6), (1, 4, 4))
+    for result in w.T, w.transpose(1, 0, 2), w.astype(BF16), w[...]:
+        assert all(map(operator.is_, jax.tree.leaves(held_by(result)), jax.tree.leaves(w)))
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, float, np.int32, E4M3FN])
@@ -142,7 +155,7 @@ OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le
 
 @pytest.mark.parametrize("name", [*OPERATORS, "eq", "ne"])
 def test_arithmetic_is_wide(name):
-    function, q = getattr(operator, name), fp8.prepack(random_fp8(0, (4, 6), (2, 3), wide=BF16), 0)
+    function, q = getattr(operator, name), lying(random_fp8(0, (4, 6), (2, 3), wide=BF16), 0)
     wide = q.dequantize()
     for other in 2, jnp.asarray(normal(1, (6,))), wide, np.float32(3), normal(2, (4, 1)):
         same = other if isinstance(other, int) else jnp.asarray(other)

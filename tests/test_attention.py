@@ -22,6 +22,7 @@ from tests.support import (
     f64,
     large_ops,
     launches,
+    lying,
     normal,
     random_fp8,
     rounding,
@@ -113,7 +114,7 @@ def test_bare_and_wide_keys(rows, kernel, dtype):
 def test_any_scales_in_either_order(rows, kernel, block, scale_dtype, last):
     q = normal(0, (2, rows, 4, 72))
     k, v = (
-        fp8.prepack(random_fp8(seed, (2, 300, 2, 72), block, scale_dtype=scale_dtype), last)
+        lying(random_fp8(seed, (2, 300, 2, 72), block, scale_dtype=scale_dtype), last)
         for seed in (1, 2)
     )
     assert_attention(on_kernel(kernel, q, k, v), q, k, v)
@@ -122,7 +123,7 @@ def test_any_scales_in_either_order(rows, kernel, block, scale_dtype, last):
 
 def test_heads_that_lie_innermost_are_copied():
     q, k, v = operands(1, 50)
-    assert_attention(on_kernel("stream", q, fp8.prepack(k, 2), v), q, k, v)
+    assert_attention(on_kernel("stream", q, lying(k, 2), v), q, k, v)
 
 
 def masks(rows, length):
@@ -162,7 +163,7 @@ def test_a_nan_reaches_only_the_rows_that_see_it(rows, kernel, spelling, last):
     visible = ((s <= 290 + np.arange(rows)[:, None]) & (s != 7))[None, None]
     options = {"mask": visible} if spelling == "mask" else {"bias": np.where(visible, 0, -1e9)}
     spoilt = ((s > 300) | (s == 7))[:, None, None]
-    poisoned = [fp8.prepack(with_nan(x, spoilt), last) for x in (k, v)]
+    poisoned = [lying(with_nan(x, spoilt), last) for x in (k, v)]
     result = on_kernel(kernel, q, *poisoned, **options)
     assert_attention(result[:, :11], q[:, :11], k, v, visible=visible[:, :, :11])
     assert np.isnan(result[:, 11:]).all()
@@ -275,7 +276,7 @@ def test_gradients_pass_straight_through_quantize_and_stop_at_stored_fp8():
     theirs = jax.grad(lambda x: jax.nn.dot_product_attention(q, x, v.dequantize()).sum())(rounded)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
     with pytest.raises(TypeError, match="frozen"):
-        jax.grad(lambda k: attend(q, k, v).sum())(k)
+        jax.grad(lambda k: attend(q, k, v).sum(), allow_int=True)(k)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from jax import lax
 import jax_fp8 as fp8
 from jax_fp8.primitives import expert_tiles
 from tests.lowerings import ROWS, TILES, check, magnitude, make
-from tests.support import BF16, E4M3FN, F32, f64, normal
+from tests.support import BF16, E4M3FN, F32, f64, lying, normal
 
 ONE = (None,)
 # For 240 rows, which six experts cut into tiles of 48.
@@ -77,7 +77,7 @@ def test_fewer_rows_than_experts(run_as, block, packed):
     x, w = make(0, (5, 200), (ROWS,)), make(1, (6, 200, 20), (block,))
     all_sizes = [[1, 0, 2, 0, 0, 2], [0, 0, 0, 5, 0, 0], [0, -1, 3, 0, 0, 0], [0] * 6]
     product = functools.partial(fp8.ragged_dot, preferred_element_type=F32)
-    results, _ = run_as("H100", for_each(product, all_sizes), x, fp8.prepack(w, 1) if packed else w)
+    results, _ = run_as("H100", for_each(product, all_sizes), x, lying(w, 1) if packed else w)
     for result, sizes in zip(results, all_sizes, strict=True):
         size = by_experts(magnitude(x), magnitude(w), sizes)
         check(result, by_experts(f64(x), f64(w), sizes), size, 200, 0)

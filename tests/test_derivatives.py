@@ -253,8 +253,10 @@ def test_quantize_is_straight_through():
     ],
 )
 def test_fp8_arrays_are_frozen(function):
-    with pytest.raises(TypeError, match="frozen.*master weights"):
+    with pytest.raises(TypeError, match="but got uint8"):
         jax.grad(function)(random_fp8(0, (4, 4)))
+    with pytest.raises(TypeError, match="frozen.*master weights"):
+        jax.grad(function, allow_int=True)(random_fp8(0, (4, 4)))
 
 
 def test_bare_fp8_data_and_lost_sources_are_frozen():

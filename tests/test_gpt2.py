@@ -23,11 +23,8 @@ def test_every_layer_runs_on_the_kernels(stacked, dtype, heads):
         model.generate(TOKENS[:1], 3)
     steps = 3 * SMALL.layers
     assert seen.pop("quantize") >= 2 * steps
-    assert seen == {
-        "stream_nk": 4 * steps + 3 * heads,
-        "attention_stream": steps,
-        "write": 4 * steps,
-    }
+    assert seen.pop("stream_nk", 0) == 3 * heads
+    assert seen == {"stream_kn": 4 * steps, "attention_stream": steps, "write": 4 * steps}
 
 
 @pytest.mark.parametrize("stacked", [False, True], ids=["loop", "scan"])

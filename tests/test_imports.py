@@ -10,8 +10,8 @@ import jax_fp8
 
 ROOT = Path(jax_fp8.__file__).parent
 # From the bottom up. The modules beside `__init__.py` lie between and below these.
-PACKAGES = ["core", "primitives", "ops", "tuning", "checkpoints"]
-PACKAGES += ["ir", "analysis", "rewriter", "quantizing", "explain"]
+PACKAGES = ["core", "primitives", "array", "ops", "tuning", "checkpoints"]
+PACKAGES += ["ir", "analysis", "rewriter", "quantizing", "explain", "integrations"]
 
 
 def module_name(path):
@@ -65,5 +65,9 @@ def test_no_package_imports_a_higher_one():
             assert [each for each in imported if (height(each) or 0) > height(name)] == [], name
 
 
-def test_nothing_private_to_jax():
-    assert [n for tree in MODULES.values() for n in imports(tree) if "jax._src" in n] == []
+def test_one_file_imports_what_is_private_to_jax():
+    def is_private(name):
+        return name.startswith("jax._src")
+
+    leaning = [name for name, tree in MODULES.items() if any(map(is_private, imports(tree)))]
+    assert leaning == ["jax_fp8._src.core.jax_internals"]

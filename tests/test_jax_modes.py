@@ -21,6 +21,7 @@ from tests.support import (
     calls,
     compiled,
     f64,
+    lying,
     normal,
     random_fp8,
     run_on_kernels,
@@ -29,7 +30,7 @@ from tests.support import (
 from tests.test_rewrite import custom_jvp, custom_vjp, layer
 from tests.test_sharding import OUR_TARGETS
 
-X, W = normal(0, (4, 24)), fp8.prepack(random_fp8(1, (24, 24), (None, 1)), 0)
+X, W = normal(0, (4, 24)), lying(random_fp8(1, (24, 24), (None, 1)), 0)
 
 
 @contextlib.contextmanager
@@ -213,7 +214,7 @@ def test_a_weight_gradient_over_symbolic_rows(recipe):
 
 def test_flax_bytes():
     serialization = import_or_skip("flax.serialization")
-    params = {"w": fp8.prepack(random_fp8(0, (8, 8), (4, 2), wide=BF16), 0)}
+    params = {"w": lying(random_fp8(0, (8, 8), (4, 2), wide=BF16), 0)}
     saved = serialization.to_bytes(params)
     # What was stored says how to read it, whatever the target's blocks and order are.
     restored = serialization.from_bytes({"w": random_fp8(1, (8, 8))}, saved)
@@ -223,21 +224,11 @@ def test_flax_bytes():
         serialization.from_bytes(params, serialization.to_bytes({"w": X}))
 
 
-def test_the_first_version_of_the_storage_text():
-    serialization = import_or_skip("flax.serialization")
-    data, scale = jax.tree.leaves(W)
-    text = '{"version": 1, "block": [null], "order": [1, 0], "dtype": "float32"}'
-    for state in {"storage": text}, {}:
-        restored = serialization.from_state_dict(W, {"data": data, "scale": scale, **state})
-        assert_array_equal(f64(restored), f64(W))
-    assert serialization.to_state_dict(W)["storage"] == text
-
-
 @pytest.mark.parametrize("order", ["import flax, jax_fp8", "import jax_fp8, flax"])
 def test_flax_is_told_in_either_order_of_imports(order):
     import_or_skip("flax.serialization")
     code = f"{order}; print(sorted(flax.serialization.to_state_dict(jax_fp8.quantize([1.0]))))"
-    assert run_python("-c", code).stdout.strip() == "['data', 'scale', 'storage']"
+    assert run_python("-c", code).stdout.strip() == "['codes_e4m3fn', 'encoding', 'scales']"
 
 
 def test_static_numpy_arguments():

@@ -122,7 +122,7 @@ def test_nnx(name):
 def models_of_each_library(name):
     """The model as a function of its parameters, and those."""
     if name == "linen":
-        model = import_or_skip("flax.linen").Dense(32)
+        model = import_or_skip("flax.linen").Dense(24)
         return model.apply, model.init(KEY, X)
     if name == "nnx":
         return call, nnx_models(import_or_skip("flax.nnx"))["gated"]()
@@ -146,19 +146,6 @@ def test_a_forgotten_rewrite_is_right_and_says_so(name):
     with pytest.warns(UserWarning, match="widening a whole Fp8Array.*jax_fp8.rewrite"):
         result = jax.jit(apply)(params, X)
     assert_allclose(result, apply(dequantized(params), X), atol=1e-5)
-
-
-def test_linen_names_the_fix_and_not_the_checkpoint():
-    nn, errors = import_or_skip("flax.linen"), import_or_skip("flax.errors")
-    model = nn.Dense(24)
-    wide = model.init(KEY, X)
-    params = fp8.quantize_params(model.apply, wide, X)
-    closed_over = fp8.rewrite(lambda x: model.apply(params, x))
-    for attempt in lambda: model.apply(params, X), lambda: closed_over(X):
-        with pytest.raises(errors.ScopeParamShapeError, match=r"Fp8Array.*rewrite\(model.apply\)"):
-            attempt()
-    with pytest.raises(errors.ScopeParamShapeError, match="[Ii]nitializer"):
-        nn.Dense(7).apply(wide, X)
 
 
 def test_equinox():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import jax_fp8 as fp8
+from jax_fp8._src.array.fp8_array import from_operand
 from jax_fp8.formats import E4M3FNUZ, E5M2, E5M2FNUZ, largest
 from jax_fp8.operand import Operand
-from jax_fp8.ops.quantization import quantize_packed
 from jax_fp8.primitives.quantize import Quantize
 from tests.support import (
     BF16,
@@ -26,6 +26,7 @@ from tests.support import (
     expand,
     f64,
     large_ops,
+    lying,
     normal,
     random_fp8,
     run_on_kernels,
@@ -55,6 +56,15 @@ def oracle_data(x, dtype, block, scale):
         scaled = x * (np.float32(1) / expand(np.asarray(scale).astype(F32), block, x.shape))
         scaled = np.where(np.isfinite(x) & ~np.isnan(scaled), scaled, np.nan)
         return scaled.clip(-largest(dtype), largest(dtype)).astype(dtype)
+
+
+def quantize_packed(x, dtype, block, scale, scale_dtype, contracting):
+    """With these axes last, as a product quantizes its operands."""
+    if not contracting:
+        return fp8.quantize(x, dtype, block=block, scale=scale, scale_dtype=scale_dtype)
+    order = (*(axis for axis in range(x.ndim) if axis not in contracting), *contracting)
+    wide = Operand.of(jnp.asarray(x)).replace(block=block, scale=scale)
+    return from_operand(Quantize(dtype, scale_dtype, order).apply(wide), has_block=True)
 
 
 def check(x, dtype, block, scale_dtype=F32, scale=None, contracting=()):
@@ -128,13 +138,13 @@ def test_past_every_tile(level, block, contracting):
 @given(cases(), st.sampled_from(WIDE), st.sampled_from(FP8), st.sampled_from(SCALES))
 def test_dequantize_rounds_once(level, case, wide, dtype, scale_dtype):
     shape, block, contracting = case
-    q = fp8.prepack(random_fp8(0, shape, block, dtype, scale_dtype, wide), contracting)
+    q = lying(random_fp8(0, shape, block, dtype, scale_dtype, wide), contracting)
     assert_array_equal(bits(q.dequantize()), bits(f64(q).astype(F32).astype(wide)))
 
 
 @pytest.mark.parametrize("contracting", [(), (0,)])
 def test_dequantize_past_every_tile(level, contracting):
-    q = fp8.prepack(random_fp8(0, (150, 2300), (3, 100)), contracting)
+    q = lying(random_fp8(0, (150, 2300), (3, 100)), contracting)
     assert_array_equal(q.dequantize(), f64(q).astype(F32))
 
 
@@ -178,9 +188,7 @@ def test_vmap_equals_a_loop(axis, block):
 
 def test_no_widened_copy():
     x = normal(0, (256, 256), BF16)
-    assert not large_ops(
-        lambda x: quantize_packed(x, E4M3FN, (None, 1), None, F32, (0,)), x, size=x.size
-    )
+    assert not large_ops(lambda x: fp8.quantize(x, block=(None, 1)), x, size=x.size)
     assert calls(fp8.dot, x, x, target="quantize") == 2
     assert not large_ops(fp8.dot, x, x, size=x.size)
 

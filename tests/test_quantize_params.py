@@ -107,8 +107,7 @@ def test_where_decides():
     assert seen == {"mlp/kernel": ((8, 8), {"dot"}), "table": ((10, 8), {"dot", "gather"})}
 
 
-def test_recipe_and_layout():
+def test_recipe():
     x, w = normal(0, (1, 70)), normal(1, (70, 5))
     q = fp8.quantize_params(lambda w, x: x @ w, w, x, recipe="mxfp8")
     assert (q.block, q.scale.dtype) == ((32, 1), E8M0)
-    assert jax.tree.leaves(q)[0].shape == (5, 70)

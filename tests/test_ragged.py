@@ -16,6 +16,7 @@ from tests.support import (
     calls,
     f64,
     large_ops,
+    lying,
     normal,
     random_fp8,
     run_on_kernels,
@@ -36,7 +37,7 @@ def assert_grouped(result, x, experts, sizes):
 @pytest.mark.parametrize("sizes", [(1, 0, 2, 1), (0, 0, 0, 0), (40, 3, 0, 17), (0, 70, 0, 0)])
 def test_values(level, block, packed, sizes):
     x, experts = normal(0, (70, 80), BF16), random_fp8(1, (4, 80, 50), block)
-    experts = fp8.prepack(experts, 1) if packed else experts
+    experts = lying(experts, 1) if packed else experts
     result = run_on_kernels(fp8.ragged_dot, x, experts, np.int32(sizes))
     assert_grouped(result, x, experts, sizes)
 

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 from numpy.testing import assert_allclose
 
 import jax_fp8 as fp8
-from tests.support import BF16, E8M0, F32, FP8, dequantized, f64, run_on_kernels
+from tests.support import BF16, E8M0, F32, FP8, dequantized, f64, lying, run_on_kernels
 from tests.test_rewrite import custom_jvp, custom_vjp
 from tests.test_rewrite_random import Chain
 
@@ -99,7 +99,7 @@ def random_weight(rng):
     grid = [1 if b is None else -(-n // b) for n, b in zip(SHAPE, block, strict=True)]
     scale = np.exp2(rng.integers(-2, 2, grid)).astype([F32, BF16, E8M0][rng.integers(3)])
     w = fp8.Fp8Array(rng.integers(-2, 3, SHAPE).astype(FP8[rng.integers(4)]), scale, block)
-    return fp8.prepack(w, rng.permutation(3)[: rng.integers(3)].tolist())
+    return lying(w, rng.permutation(3)[: rng.integers(3)].tolist())
 
 
 @pytest.mark.slow

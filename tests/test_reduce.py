@@ -22,6 +22,7 @@ from tests.support import (
     calls,
     f64,
     large_ops,
+    lying,
     normal,
     random_fp8,
     rounding,
@@ -82,7 +83,7 @@ def test_scaled_arrays(level, case, dtype, wide, packed, data):
     shape, axes = case
     block = tuple(data.draw(st.sampled_from([None, 1, 2, 32])) for _ in shape)
     q = random_fp8(0, shape, block, dtype, wide=wide, signed=True)
-    check(fp8.prepack(q, 0) if packed else q, axes)
+    check(lying(q, 0) if packed else q, axes)
 
 
 @pytest.mark.parametrize("dtype", [E4M3FN, BF16], ids=str)

@@ -180,7 +180,7 @@ def test_two_quantizations_in_a_call_have_the_bits_of_two_calls(
     both = jax.ffi.ffi_call(ffi.QUANTIZE, list(map(jax.typeof, expected)))
     blocks = {"block": ffi.int_array(first), "second_block": ffi.int_array(second)}
     with launches() as seen:
-        results = jax.block_until_ready(both(x, version=1, **blocks))
+        results = jax.block_until_ready(both(x, version=1, formats="e4m3fn e4m3fn", **blocks))
     assert sum(seen.values()) >= (x.size > 0)
     for actual, each in zip(results, expected, strict=True):
         assert_array_equal(bits(actual), bits(each))

@@ -85,7 +85,7 @@ def test_products(mesh, scales, m, k, n):
 
 def test_batch_axes_and_prepacked_weights(mesh):
     x, w = normal(0, (4, 6, 16)), random_fp8(1, (4, 16, 8), (1, None, 1))
-    args = put(x, "x"), put(fp8.prepack(w, 1), "x", "y")
+    args = put(x, "x"), put(fp8.prepack(w, 1), "x", None, "y")
     for function in fp8.matmul, jax.vmap(fp8.dot), fp8.rewrite(jnp.matmul, strict=True):
         assert_product(function(*args), "bmk,bkn->bmn", x, w)
         assert not collectives(function, *args)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_fp8 import formats
-from jax_fp8.array import Fp8Array, cache_form, is_fp8_array
+from jax_fp8._src.array.fp8_array import Fp8Array, cache_form, held_by, is_fp8_array
 from jax_fp8.blocks import broadcast_block
 from jax_fp8.checkpoints import architectures, comfyui, compressed_config, pairing, servers, trees
 from jax_fp8.checkpoints.config import LANGUAGE_MODELS, QUANTIZATION_KEYS, Json, wide_dtype
@@ -138,8 +138,8 @@ def _check_is_matrix(name: str, q: Fp8Array) -> None:
 
 
 def _scheme_and_scale(name: str, q: Fp8Array) -> tuple[Scheme, np.ndarray]:
-    if q.data.dtype != formats.E4M3FN:
-        raise cannot_hold(name, f"it is {q.data.dtype}. Convert it to float8_e4m3fn")
+    if (format := held_by(q).encoding.format) != formats.E4M3FN:
+        raise cannot_hold(name, f"it is {format}. Convert it to float8_e4m3fn")
     scale = np.asarray(q.scale)
     block = broadcast_block(scale.shape) if q.block is None else q.block
     (rows, columns), (height, width) = q.shape, block

@@ -35,7 +35,7 @@ Readable = Tensor | Derived
 
 @dataclass(frozen=True)
 class Scaled:
-    """An `Fp8Array`'s leaves and storage. The scale fits the data, and has its rank."""
+    """An `Fp8Array` with its axis `order[i]` at axis i. The scale fits the data, at its rank."""
 
     stored: tuple[Tensor, ...]  # As the file has them.
     data: Readable

@@ -5,13 +5,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
-from jax_fp8.array import Fp8Array, is_fp8_array
+from jax_fp8._src.array.encoding import Encoding
+from jax_fp8._src.array.fp8_array import Fp8Array, held_by, is_fp8_array
+from jax_fp8._src.array.layouts import laid_out
+from jax_fp8.blocks import inverse, permuted
 from jax_fp8.checkpoints import patterns, trees
 from jax_fp8.checkpoints.entries import Entry, Readable, Scaled, Value
+from jax_fp8.formats import BYTE
 from jax_fp8.ops import sharding as leaf_shardings
-from jax_fp8.storage import Memo, Storage
 
 # A mesh is refused, but it is callable and must not pass for a function.
 _PLACEMENT_TYPES = (Sharding, jax.P, jax.Device, jax.sharding.Mesh)
@@ -62,6 +66,8 @@ def _by_name(shardings: Any, names: Mapping[str, Any]) -> dict[str, Any]:
 def _concrete(placement: Any) -> Sharding:
     if isinstance(placement, Sharding):
         return placement
+    if isinstance(placement, Format):
+        return _concrete(placement.sharding)
     if isinstance(placement, jax.Device):
         return make_single_device_sharding(placement)
     if not isinstance(placement, jax.P):
@@ -72,7 +78,7 @@ def _concrete(placement: Any) -> Sharding:
     return NamedSharding(mesh, placement)
 
 
-def _checked(sharding: Sharding, tensor: Readable) -> Sharding:
+def _checked(sharding: Sharding, tensor: Any) -> Sharding:
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(tensor.shape):
         raise ValueError(f"it has too few axes for {sharding.spec}")
     sharding.shard_shape(tensor.shape)  # Raises if an axis does not divide among its devices.
@@ -82,52 +88,45 @@ def _checked(sharding: Sharding, tensor: Readable) -> Sharding:
 def _of_leaves(entry: Readable | Scaled, placement: Any) -> Any:
     if not isinstance(entry, Scaled):
         return _checked(_concrete(placement), entry)
-    leaves = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (entry.data, entry.scale)]
+    axes = inverse(entry.order)
+    leaves = [
+        jax.ShapeDtypeStruct(entry.shape, BYTE),
+        jax.ShapeDtypeStruct(permuted(entry.scale.shape, axes), entry.scale.dtype),
+    ]
     abstract = _joined(entry, *leaves)
     if not is_fp8_array(placement):
         placement = leaf_shardings.shardings(abstract, _concrete(placement))
-    elif _storage(placement) != _storage(abstract):
+    elif held_by(placement).encoding != held_by(abstract).encoding:
         raise ValueError(
-            "its shardings were made for an Fp8Array with another block, order or dtype; "
+            "its shardings were made for an Fp8Array with another format, block or dtype; "
             "pass those of the wide array"
         )
     if not is_fp8_array(placement):
         return placement
-    placement = jax.tree.map(_concrete, placement)
-    for sharding, tensor in zip(jax.tree.leaves(placement), (entry.data, entry.scale), strict=True):
-        _checked(sharding, tensor)
-    return placement
+    return jax.tree.map(lambda each, leaf: _checked(_concrete(each), leaf), placement, abstract)
 
 
-def _storage(q: Fp8Array) -> Storage:
-    _, (storage, _) = q.tree_flatten()
-    return storage
-
-
-def _joined(entry: Scaled, data: Any, scale: Any) -> Fp8Array:
+def _joined(entry: Scaled, codes: Any, scale: Any) -> Fp8Array:
     """The plan has checked that the leaves fit. Doing so again is slow for many tensors."""
-    storage = Storage.of(entry.block, entry.order, entry.dtype, entry.is_cache)
-    return Fp8Array.tree_unflatten((storage, Memo(None)), (data, scale))
+    block = entry.block and permuted(entry.block, inverse(entry.order))
+    encoding = Encoding.of(entry.data.dtype, block, entry.shape, entry.dtype, entry.is_cache)
+    return Fp8Array.tree_unflatten(encoding, (codes, scale))
 
 
 def read(entry: Entry, placement: Any) -> Any:
     if isinstance(entry, Value):
         return entry.value
     if not isinstance(entry, Scaled):
-        return _read_tensor(entry, placement)
-    if not is_fp8_array(placement):
-        return _joined(
-            entry, _read_tensor(entry.data, placement), _read_tensor(entry.scale, placement)
-        )
-    of_data, of_scale = jax.tree.leaves(placement)
-    q = _joined(entry, _read_tensor(entry.data, of_data), _read_tensor(entry.scale, of_scale))
-    # Nothing moves. The array learns that its logical axes were meant, as `shard_map` must know.
-    return jax.device_put(q, placement)
+        return _placed(entry.read(), placement)
+    of_codes, of_scale = jax.tree.leaves(placement) if is_fp8_array(placement) else [placement] * 2
+    axes = inverse(entry.order)
+    codes = _placed(entry.data.read().view(BYTE).transpose(axes), of_codes)
+    scale = _placed(entry.scale.read().transpose(axes), of_scale)
+    return _joined(entry, laid_out(codes, entry.order), laid_out(scale, entry.order))
 
 
-def _read_tensor(tensor: Readable, sharding: Sharding | None) -> jax.Array | np.ndarray:
-    values = tensor.read()
-    if jax.dtypes.canonicalize_dtype(tensor.dtype) != tensor.dtype:
+def _placed(values: np.ndarray, sharding: Sharding | None) -> jax.Array | np.ndarray:
+    if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
         return values  # JAX would narrow it.
     if sharding is None:
         array = jax.device_put(values, may_alias=True)

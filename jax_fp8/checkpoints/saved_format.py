@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jax_fp8 import formats
-from jax_fp8.array import Fp8Array, cache_form, from_stored, stored_order
+from jax_fp8._src.array.fp8_array import Fp8Array, cache_form, held_by
+from jax_fp8._src.array.layouts import memory_order
 from jax_fp8.blocks import permuted
 from jax_fp8.checkpoints import trees
 from jax_fp8.checkpoints.container import DTYPES, Header
@@ -51,9 +52,11 @@ def encode(tree: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         while scale_name in arrays or scale_name in tensors:
             scale_name += "_"
         array = checked(name, array)
-        data, scale = jax.tree.leaves(array)
-        tensors[name], tensors[scale_name] = on_host(name, data), on_host(name, scale)
-        order = stored_order(array)
+        # As it lies in memory, so that it is loaded so again.
+        (codes, scale), encoding = array.tree_flatten()
+        order = memory_order(codes)
+        tensors[name] = on_host(name, np.asarray(codes).transpose(order)).view(encoding.format)
+        tensors[scale_name] = on_host(name, np.asarray(scale).transpose(order))
         records[name] = {
             "scale": scale_name,
             "block": None if array.block is None else permuted(array.block, order),
@@ -74,12 +77,10 @@ def _is_flat(tree: Any) -> bool:
 def checked(name: str, q: Fp8Array) -> Fp8Array:
     """A tree operation may have left leaves that `load` would refuse."""
     try:
-        order = stored_order(q)
-        block = None if q.block is None else permuted(q.block, order)
-        data, scale = jax.tree.leaves(q)
-        return from_stored(data, scale, block, order, q.dtype, cache_form(q) is not None)
+        held_by(q).check()
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot save {name!r}: {error}") from None
+    return q
 
 
 def on_host(name: str, array: Any) -> np.ndarray:

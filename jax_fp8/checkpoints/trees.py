@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_fp8.array import is_fp8_array
+from jax_fp8._src.array.fp8_array import is_fp8_array
 from jax_fp8.checkpoints import limits
 from jax_fp8.checkpoints.extras import require_flax
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_fp8 import compat
-from jax_fp8.array import Fp8Array, source_of, straight_through, to_operand
+from jax_fp8._src.array.derivatives import straight_through
+from jax_fp8._src.array.fp8_array import Fp8Array, source_of, to_operand
 from jax_fp8.formats import F32, is_fp8, is_wide, largest
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.attention import Attention, AttentionArgs
@@ -69,7 +70,7 @@ def dot_product_attention(
         return x.astype(dtype) if is_fp8(x.dtype) else x
 
     # This gives JAX's own errors, and the results' shapes and shardings.
-    expected = jax.eval_shape(lambda arrays: by_jax(*map(widened, arrays)), arrays)
+    expected = jax.eval_shape(lambda: by_jax(*map(widened, arrays)))
     if implementation == "cudnn" or not is_wide(dtype) or getattr(scale, "ndim", 0) > 0:
         return by_jax(*map(widened, arrays))
 

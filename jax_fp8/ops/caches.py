@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fp8 import formats
-from jax_fp8.array import cache_form, from_operand, is_fp8_array, stand_in
+from jax_fp8._src.array.fp8_array import cache_form, from_operand, is_fp8_array, stand_in
 from jax_fp8.cache_form import CacheForm
 from jax_fp8.stand_ins import is_rewriting
 

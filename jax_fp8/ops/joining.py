@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fp8.array import Fp8Array, rearranged
+from jax_fp8._src.array.fp8_array import Fp8Array, rearranged
 
 
 def split(

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_fp8 import recipes
-from jax_fp8.array import Fp8Array, source_of, straight_through, to_operand
+from jax_fp8._src.array.derivatives import straight_through
+from jax_fp8._src.array.fp8_array import Fp8Array, source_of, to_operand
 from jax_fp8.blocks import replaced
 from jax_fp8.formats import F32, FLOATS, is_fp8, is_one_of, is_wide
 from jax_fp8.operand import Operand

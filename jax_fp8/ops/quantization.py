@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from jax_fp8 import compat, formats
-from jax_fp8.array import (
+from jax_fp8._src.array.fp8_array import (
     Fp8Array,
+    from_held,
     from_operand,
-    packed_order,
+    held_by,
     source_of,
     to_operand,
 )
-from jax_fp8.blocks import Blocks, broadcast_block
+from jax_fp8.blocks import Blocks, broadcast_block, other_axes
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.quantize import Quantize
 from jax_fp8.scale_checks import block_of_rank, scale_of_rank
@@ -39,24 +41,13 @@ def quantize(
     each scale maps its block's largest magnitude to the format's. Finite values saturate; NaN and
     infinities become NaN, and with a computed scale so does their whole block.
     """
-    return quantize_packed(x, dtype, block, scale, scale_dtype, contracting_axes=())
-
-
-def quantize_packed(
-    x: Any,
-    dtype: DTypeLike,
-    block: Sequence[int | None] | None,
-    scale: ArrayLike | None,
-    scale_dtype: DTypeLike,
-    contracting_axes: Sequence[int],
-) -> Fp8Array:
-    """`prepack(quantize(...), contracting_axes)` in one pass."""
     wide = x.dequantize() if isinstance(x, Fp8Array) else jnp.asarray(x)
     formats.checked(wide.dtype, formats.WIDE, "the dtype of the array to quantize")
     op = Quantize(
         formats.checked(dtype, formats.FP8, "dtype"),
         formats.checked(scale_dtype, formats.SCALES, "scale_dtype"),
-        packed_order(wide.ndim, contracting_axes),
+        tuple(range(wide.ndim)),
+        as_bytes=True,
     )
     sizes = None if block is None else block_of_rank(block, wide.ndim)
     given = None if scale is None else scale_of_rank(scale, wide.shape, sizes)
@@ -74,20 +65,25 @@ def _checked(q: Any, caller: str) -> Fp8Array:
 
 
 def prepack(q: Fp8Array, contracting_axes: int | Sequence[int]) -> Fp8Array:
-    """The same array, stored with `contracting_axes` last so that products read it fastest."""
+    """The same array, in the device layout that products over `contracting_axes` read fastest.
+
+    No shape or value changes. On a GPU those axes go last in memory. A CPU reads any order, and
+    under `jit` the compiler chooses, so there it does nothing.
+    """
     q = _checked(q, "prepack")
-    packed = to_operand(q).stored_as(packed_order(q.ndim, contracting_axes))
-    return from_operand(packed, has_block=q.block is not None, source=source_of(q))
+    last = sorted(normalize_axis_tuple(contracting_axes, q.ndim, "contracting_axes"))  # type: ignore[arg-type]
+    held = held_by(q).laid_out((*other_axes(q.ndim, last), *last))
+    return q if held is held_by(q) else from_held(held, source_of(q))
 
 
 _TWINS = {formats.E4M3FN: formats.E4M3FNUZ, formats.E5M2: formats.E5M2FNUZ}
 
 
 def _recode(data: Array, table: np.ndarray) -> Array:
-    aval, old = jax.typeof(data), lax.bitcast_convert_type(data, jnp.uint8)
+    """Looks each byte up."""
+    aval = jax.typeof(data)
     sharding = aval.sharding if compat.is_sharded(aval) else None
-    codes = jnp.asarray(table.view(np.uint8)).at[old].get(mode="clip", out_sharding=sharding)
-    return lax.bitcast_convert_type(codes, table.dtype)
+    return jnp.asarray(table.view(np.uint8)).at[data].get(mode="clip", out_sharding=sharding)
 
 
 def _doubled(scale: Array) -> tuple[Array, Array]:
@@ -100,9 +96,10 @@ def _doubled(scale: Array) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _convert(operand: Operand, dtype: np.dtype) -> Operand:
-    data, scale = operand.data, operand.scale
+    data, scale = operand.as_bytes().data, operand.scale
     assert scale is not None
-    values = np.arange(256, dtype=np.uint8).view(data.dtype).astype(np.float32)
+    values = np.arange(256, dtype=np.uint8).view(operand.format).astype(np.float32)
+    operand = operand.replace(byte_format=dtype)
     values = np.where(np.isfinite(values), values, np.nan)
     if dtype in _TWINS:
         return operand.replace(data=_recode(data, values.astype(dtype)))
@@ -128,7 +125,7 @@ def convert(q: Fp8Array, dtype: DTypeLike) -> Fp8Array:
     """
     q, wanted = _checked(q, "convert"), formats.checked(dtype, formats.FP8, "dtype")
     operand = to_operand(q)
-    held = operand.data.dtype
+    held = operand.format
     if held == wanted:
         return q
     if _TWINS.get(held, formats.F32) != wanted and _TWINS.get(wanted, formats.F32) != held:

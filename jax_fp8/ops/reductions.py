@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fp8.array import Fp8Array, source_of, to_operand
+from jax_fp8._src.array.fp8_array import Fp8Array, source_of, to_operand
 from jax_fp8.formats import BF16, F16, F32, is_floating, is_fp8, is_one_of
 from jax_fp8.operand import Operand
 from jax_fp8.primitives.frozen import freeze

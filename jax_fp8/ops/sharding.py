@@ -6,16 +6,17 @@ import jax
 from jax.sharding import NamedSharding
 
 from jax_fp8 import compat
-from jax_fp8.array import Fp8Array, is_fp8_array, stored_order, with_placements
-from jax_fp8.blocks import permuted
+from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
+from jax_fp8._src.array.layouts import keeping_layout
 
 
 def shardings(params8: Any, wide_shardings: Any, *, mesh: Any = None) -> Any:
     """The shardings or specs that the wide model uses, as a tree that fits `params8`'s leaves.
 
-    `wide_shardings` may be a prefix of the tree. Data is split along the same logical axes. A
-    scale follows where the shards are whole blocks, and is replicated elsewhere. For bare specs
-    that depends on the mesh: `mesh`, or else the context's, or else the one that the array is on.
+    `wide_shardings` may be a prefix of the tree. The data is split as the wide array is. A scale
+    follows where the shards are whole blocks, and is replicated elsewhere. For bare specs that
+    depends on the mesh: `mesh`, or else the context's, or else the one that the array is on.
+    A prepacked leaf that stays on its devices gets a `Format`, which keeps its layout.
     """
 
     def of_subtree(path: Any, wide: Any, subtree: Any) -> Any:
@@ -35,7 +36,7 @@ def shardings(params8: Any, wide_shardings: Any, *, mesh: Any = None) -> Any:
 def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
     is_meshless = isinstance(wide, jax.sharding.Sharding) and not isinstance(wide, NamedSharding)
     if wide is None or isinstance(wide, jax.Device) or (is_meshless and wide.num_devices == 1):
-        return wide
+        return _on_one_device(q, wide)
     if not isinstance(wide, NamedSharding | jax.P):
         raise TypeError(
             f"params8{name} needs the wide array's NamedSharding or PartitionSpec; "
@@ -50,20 +51,26 @@ def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
     if unknown and not mesh.empty:
         raise ValueError(f"params8{name} has {spec}, but the mesh's axes are {mesh.axis_names}")
 
-    order, scale_shape = stored_order(q), jax.tree.leaves(q)[1].shape
-    data_spec, scale_spec = permuted(entries, order), []
-    for axis, entry, scales in zip(order, data_spec, scale_shape, strict=True):
+    (codes, scale), encoding = q.tree_flatten()
+    scale_spec, block = [], q.block or (1,) * q.ndim
+    for entry, length, scales, size in zip(entries, q.shape, scale.shape, block, strict=True):
         # Without a mesh, JAX will say so if whole blocks do not divide among the devices.
         count = 1 if mesh.empty else compat.shard_count(mesh, entry)
-        size = q.block[axis] if q.block else 1
-        follows = scales > 1 and size is not None and q.shape[axis] % (size * count) == 0
+        follows = scales > 1 and size is not None and length % (size * count) == 0
         scale_spec.append(entry if follows else None)
 
-    def placed(entries: Any) -> Any:
-        stored = spec.update(partitions=tuple(entries))
-        return wide.update(spec=stored) if isinstance(wide, NamedSharding) else stored
+    def placed(leaf: Any, entries: Any) -> Any:
+        own = spec.update(partitions=tuple(entries))
+        return own if isinstance(wide, jax.P) else keeping_layout(leaf, wide.update(spec=own))
 
-    return with_placements(q, placed(data_spec), placed(scale_spec), data_spec)
+    return Fp8Array.tree_unflatten(encoding, [placed(codes, entries), placed(scale, scale_spec)])
+
+
+def _on_one_device(q: Fp8Array, wide: Any) -> Any:
+    if not isinstance(wide, jax.sharding.Sharding):
+        return wide
+    placed = jax.tree.map(lambda leaf: keeping_layout(leaf, wide), q)
+    return wide if all(each is wide for each in jax.tree.leaves(placed)) else placed
 
 
 def _mesh_for(q: Fp8Array, given: Any) -> Any:

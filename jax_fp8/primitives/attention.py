@@ -21,7 +21,7 @@ from jax_fp8.primitives.batching import batched_operand, is_batched, to_front
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.gemm import Gemm, GemmArgs
-from jax_fp8.primitives.kernel import Call, Caller, KernelOp
+from jax_fp8.primitives.kernel import Call, Caller, KernelOp, byte_formats
 from jax_fp8.primitives.quantize import wide_tangent
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
 from jax_fp8.primitives.vector_product import vector_products
@@ -88,7 +88,7 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
 
     def _narrow_scores(self, args: AttentionArgs) -> np.dtype | None:
         """Their dtype, if the model wrote them in 16 bits. In f32 they take twice the memory."""
-        is_as_written = args.key.data.dtype == self.score_dtype != F32
+        is_as_written = args.key.format == self.score_dtype != F32
         return (
             self.score_dtype if is_as_written and self.precision == lax.Precision.DEFAULT else None
         )
@@ -161,7 +161,8 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
         roles = [(name, array) for name, array in roles if array is not None]
         attributes["operands"] = " ".join(name for name, _ in roles)
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.result_avals(args)]
-        return Call(ffi.ATTENTION, [array for _, array in roles], results, attributes)
+        arrays, formats = [array for _, array in roles], byte_formats(args.key, args.value)
+        return Call(ffi.ATTENTION, arrays, results, attributes, formats=formats)
 
     def labels(self, args: AttentionArgs) -> Labels:
         outer = tuple(f"i{axis}" for axis in range(args.query.ndim - 1))

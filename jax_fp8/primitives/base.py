@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_fp8 import compat
+from jax_fp8._src.core.jax_internals import ready_for_custom_partitioning
 from jax_fp8.primitives.device import ACCELERATORS, Device
-from jax_fp8.primitives.lowering_context import ready_for_custom_partitioning
 
 Args = TypeVar("Args")
 
@@ -109,7 +109,8 @@ def _batch(axis: Any, leaves: Any, axes: Any, *, op: Op, tree: Any) -> tuple[Any
 
 
 def _jvp(leaves: Any, tangents: Any, *, op: Op, tree: Any) -> tuple[list[Any], list[Any]]:
-    given = [None if isinstance(each, ad.Zero) else each for each in tangents]
+    # A custom rule hands on the tangent of bytes as an array with no values.
+    given = [None if isinstance(t, ad.Zero) or t.dtype == jax.float0 else t for t in tangents]
     results, derivatives = op.jvp(tree.unflatten(leaves), tree.unflatten(given))
     return list(results), [
         ad.Zero(jax.typeof(result).to_tangent_aval()) if derivative is None else derivative

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import mlir
 
-from jax_fp8.primitives.lowering_context import backend_devices
+from jax_fp8._src.core.jax_internals import backend_devices
 
 GPUS = ("cuda", "rocm")
 ACCELERATORS = (*GPUS, "tpu")

@@ -138,7 +138,7 @@ class Dot(Op[DotArgs], name="fp8_dot"):
             )
             quantized = quantized._replace(lhs=lhs, rhs=rhs)
         lhs, rhs = quantized.operands
-        blocked = obstacle(self.contraction.precision, lhs.data.dtype, rhs.data.dtype)
+        blocked = obstacle(self.contraction.precision, lhs.format, rhs.format)
         # XLA's CPU backend multiplies every row by every expert too.
         is_dense = target.device.platform == "cpu" or target.device.multiplies_every_expert
         is_slow_in_xla = self.contraction.grouped and is_dense

@@ -80,8 +80,8 @@ def _entries(x: Operand, numbers: Array) -> Operand:
     """Those of the operand's first axis, with their scales."""
     x, (axis,) = x.taken(), x.stored_axes([0])
     # As bytes, since XLA would move FP8 as f16.
-    bits = x.with_codes_as(np.uint8) if x.is_fp8 else x
-    data = lax.bitcast_convert_type(jnp.take(bits.data, numbers, axis, mode="clip"), x.data.dtype)
+    x = x.as_bytes()
+    data = jnp.take(x.data, numbers, axis, mode="clip")
     if x.scale is None or not x.scale_varies_along([0]):
         return x.replace(data=data, block=replaced(x.block, axis, None))
     scale = jnp.take(x.scale, numbers // (x.block[axis] or 1), axis, mode="clip")

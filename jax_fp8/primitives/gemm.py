@@ -18,11 +18,12 @@ from jax_fp8.epilogue import Epilogue, Result, magnitude_bits
 from jax_fp8.formats import BF16, F32, is_fp8
 from jax_fp8.operand import Operand
 from jax_fp8.precision import allows_quantizing, favours_speed, needs_fp8_operands, precision_name
-from jax_fp8.primitives import expert_tiles, kept_casts, library_operands
+from jax_fp8.primitives import expert_tiles, kept_casts, library_operands, prepacked
+from jax_fp8.primitives.base import Target
 from jax_fp8.primitives.batching import is_batched, loop_over, to_front
 from jax_fp8.primitives.contraction import LHS, RHS, Contraction, local_group_sizes
 from jax_fp8.primitives.device import Device
-from jax_fp8.primitives.kernel import Call, Caller, KernelOp
+from jax_fp8.primitives.kernel import Call, Caller, KernelOp, byte_formats
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
 from jax_fp8.primitives.xla_product import XlaProduct
 
@@ -46,9 +47,11 @@ class GemmArgs(NamedTuple):
 class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
     contraction: Contraction
     epilogue: Epilogue
+    # While it is lowered for a GPU: whether each operand lies as `prepack` left it.
+    are_prepacked: tuple[bool, ...] = (False, False)
 
     def bare(self) -> "Gemm":
-        return Gemm(self.contraction, Epilogue.cast_to(F32))
+        return dataclasses.replace(self, epilogue=Epilogue.cast_to(F32))
 
     def result_avals(self, args: GemmArgs) -> list[Any]:
         product = self.contraction.result_aval(args.lhs, args.rhs, args.group_sizes, F32)
@@ -58,6 +61,17 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
             else product.update(dtype=each.dtype)
             for each in self.epilogue.results
         ]
+
+    def lower(self, target: Target, args: GemmArgs) -> Sequence[Array]:
+        if not target.device.is_gpu:
+            return super().lower(target, args)
+        found = prepacked.find(target, args.operands, self.contraction.contracting)
+        return KernelOp.lower(dataclasses.replace(self, are_prepacked=found), target, args)
+
+    def on_device(self, device: Device, args: GemmArgs) -> Sequence[Array]:
+        sides = zip(args.operands, self.contraction.contracting, self.are_prepacked, strict=True)
+        lhs, rhs = (prepacked.pinned(device, x, k) if is_so else x for x, k, is_so in sides)
+        return super().on_device(device, args._replace(lhs=lhs, rhs=rhs))
 
     def reference(self, platform: str | None, args: GemmArgs) -> list[Array]:
         contraction = self.contraction.replace(out_sharding=None)
@@ -120,17 +134,63 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         return expert_tiles.rows_by_experts(device, multiply, x, experts, args.group_sizes)
 
     def default_needs_shards(self, device: Device, args: GemmArgs) -> bool:
-        """XLA would gather every device's rows into tiles, or a weight after widening it."""
+        """XLA would gather every device's rows into tiles, or a weight after widening it.
+
+        It would also gather a prepacked weight to pin its layout.
+        """
         sides = zip(args.operands, self.contraction.contracting, strict=True)
         widens = device.is_gpu and all(x.is_fp8 and x.scale_varies_along(k) for x, k in sides)
-        return widens or self._takes_tiles(device, args)
+        return widens or any(self.are_prepacked) or self._takes_tiles(device, args)
 
     def callers(self, platform: str | None, args: GemmArgs) -> list[Caller]:
         callers, contraction = super().callers(platform, args), self.contraction
+        if callers and platform == "cuda":
+            callers = [self._call_for_cuda]
+        if callers and platform == "cpu" and (outer := self._axes_to_sum_afterwards(args)):
+            callers.insert(0, functools.partial(self._call_in_parts, outer))
         is_plain = not (contraction.grouped or contraction.batch[LHS] or _is_empty(args))
         if callers and platform == "cuda" and is_plain and all(x.is_fp8 for x in args.operands):
             callers.append(self._call_for_cublaslt)
         return callers
+
+    def _axes_to_sum_afterwards(self, args: GemmArgs) -> tuple[int, ...]:
+        """The target wants contracting axes side by side, and a weight may have others between.
+
+        These are the positions among them of all but the innermost, if a product for each of their
+        elements takes less memory than a copy of the weight.
+        """
+        side = RHS if args.rhs.data.size >= args.lhs.data.size else LHS
+        weight, summed = args.operands[side], self.contraction.contracting[side]
+        stored = weight.stored_axes(summed)
+        if not weight.is_fp8 or all(np.diff(sorted(stored)) == 1):
+            return ()
+        outer = other_axes(len(summed), [stored.index(max(stored))])
+        parts = math.prod(permuted(weight.shape, permuted(summed, outer)))
+        size = parts * math.prod(self.contraction.result_shape(args.operands)) * F32.itemsize
+        return outer if size < math.prod(weight.shape) else ()
+
+    def _call_in_parts(self, outer: tuple[int, ...], args: GemmArgs) -> Call:
+        whole = self.contraction
+        (inner,) = other_axes(len(whole.contracting[LHS]), outer)
+        by_part = whole.replace(
+            contracting=tuple((axes[inner],) for axes in whole.contracting),
+            batch=tuple(
+                (*permuted(summed, outer), *batch)
+                for summed, batch in zip(whole.contracting, whole.batch, strict=True)
+            ),
+            out_sharding=None,
+        )
+        call = Gemm(by_part, Epilogue.cast_to(F32)).call(GemmArgs(*args.operands))
+
+        def finish(outputs: Sequence[Array]) -> list[Array]:
+            (parts,) = call.finish(outputs)
+            return self.epilogue.evaluate(parts.sum(range(len(outer))), args.sides)
+
+        return call._replace(finish=finish)
+
+    def _call_for_cuda(self, args: GemmArgs) -> Call:
+        lhs, rhs = map(prepacked.with_k_last, args.operands, self.contraction.contracting)
+        return self.call(args._replace(lhs=lhs, rhs=rhs))
 
     def _call_for_cublaslt(self, args: GemmArgs) -> Call:
         """The library takes the bare product. XLA arranges the operands, and runs the epilogue."""
@@ -189,7 +249,8 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         def finish(outputs: Sequence[Array]) -> list[Array]:
             return [lax.transpose(x, inverse(order)) if x.ndim else x for x in outputs]
 
-        return Call(ffi.GEMM, [array for _, array in roles], results, attributes, finish)
+        arrays = [array for _, array in roles]
+        return Call(ffi.GEMM, arrays, results, attributes, finish, formats=byte_formats(*operands))
 
     def labels(self, args: GemmArgs) -> Labels:
         operands = args.operands
@@ -219,7 +280,7 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         results = self.epilogue.results
         wide = tuple(Result(r.value, F32, True) if r.absmax else r for r in results)
         epilogue = dataclasses.replace(self.epilogue, results=wide)
-        local = Gemm(self.contraction.replace(out_sharding=None), epilogue)
+        local = Gemm(self.contraction.replace(out_sharding=None), epilogue, self.are_prepacked)
         if inner:
             (partial,) = local.bare().on_device(shard.device, args._replace(sides=()))
             outputs: Sequence[Array] = epilogue.evaluate(lax.psum(partial, inner), args.sides)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from jax_fp8 import compat, cuda, ffi
+from jax_fp8.formats import BYTE, short_name
+from jax_fp8.operand import Operand
 from jax_fp8.primitives import partitioning
 from jax_fp8.primitives.base import Args, Op, Target
 from jax_fp8.primitives.device import Device
@@ -24,19 +27,37 @@ class Call(NamedTuple):
     finish: Callable[[Sequence[Array]], Sequence[Array]] = list
     # Whether the first result takes the first operand's memory.
     in_place: bool = False
+    # Of the operands and then the results that are FP8 codes held as bytes.
+    formats: Sequence[np.dtype] = ()
 
     def request(self) -> ffi.Request:
-        operands = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self.operands)
+        """With each buffer's dtype as the target will see it."""
+        formats = iter(self.formats)
+
+        def as_seen(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, next(formats) if x.dtype == BYTE else x.dtype)
+
+        operands, results = (tuple(map(as_seen, each)) for each in (self.operands, self.results))
         attributes = {"version": ffi.VERSION, **self.attributes}
-        return ffi.Request(self.target, operands, tuple(self.results), attributes)
+        return ffi.Request(self.target, operands, results, attributes)
 
     def run(self, platform: str | None) -> Sequence[Array]:
         request = self.request()
         if platform == "cuda":
             request = request.pinned()
         aliases = {0: 0} if self.in_place else None
-        function = jax.ffi.ffi_call(self.target, request.results, input_output_aliases=aliases)
-        return self.finish(function(*self.operands, **request.attributes)[: len(self.results)])
+        workspace = request.results[len(self.results) :]
+        function = jax.ffi.ffi_call(
+            self.target, (*self.results, *workspace), input_output_aliases=aliases
+        )
+        attributes = request.attributes
+        if self.formats:
+            attributes = {**attributes, "formats": " ".join(map(short_name, self.formats))}
+        return self.finish(function(*self.operands, **attributes)[: len(self.results)])
+
+
+def byte_formats(*operands: Operand) -> list[np.dtype]:
+    return [x.byte_format for x in operands if x.byte_format is not None]
 
 
 Caller = Callable[[Any], Call]

@@ -15,12 +15,12 @@ from jax import Array, lax
 from jax_fp8 import compat, ffi
 from jax_fp8.blocks import Block, Blocks, Shape, grid_shape, inverse, permuted
 from jax_fp8.epilogue import magnitude_bits
-from jax_fp8.formats import BF16, E8M0, F16, F32, largest
+from jax_fp8.formats import BF16, BYTE, E8M0, F16, F32, largest
 from jax_fp8.operand import Operand
 from jax_fp8.primitives import kept_casts
 from jax_fp8.primitives.batching import batched_operand
 from jax_fp8.primitives.device import Device
-from jax_fp8.primitives.kernel import Call, KernelOp
+from jax_fp8.primitives.kernel import Call, KernelOp, byte_formats
 from jax_fp8.primitives.reduce import Reduce, ReduceArgs, grid_aval, reduce_blocks
 from jax_fp8.primitives.shards import Axes, Labels, Shard, operand_axes
 from jax_fp8.primitives.straight_through import is_wrapped
@@ -122,7 +122,7 @@ def _conversion(
         return [lax.transpose(each, order) for each in outputs]
 
     operands = [data] if scale is None else [data, scale]
-    return Call(ffi.QUANTIZE, operands, results, attributes, finish)
+    return Call(ffi.QUANTIZE, operands, results, attributes, finish, formats=byte_formats(x))
 
 
 def _labels(x: Operand, results: Sequence[tuple[Sequence[int], Block | None]]) -> Labels:
@@ -142,18 +142,25 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
     scale_dtype: np.dtype
     order: tuple[int, ...]
     clips: bool = False
+    # Whether the data is given as bytes, which have no derivative.
+    as_bytes: bool = False
 
     def apply(self, x: Operand) -> Operand:
         data, *computed = self.bind(x)
         moves = x.stored_axes(self.order)
         scale = computed[0] if x.scale is None else lax.transpose(x.scale, moves)
-        return Operand(data, scale, None, permuted(x.block, moves), self.order, x.dtype)
+        block, byte_format = permuted(x.block, moves), self.dtype if self.as_bytes else None
+        return Operand(data, scale, None, block, self.order, x.dtype, byte_format)
+
+    @property
+    def _data_dtype(self) -> np.dtype:
+        return BYTE if self.as_bytes else self.dtype
 
     def _block(self, x: Operand) -> Block:
         return permuted(x.block, x.stored_axes(self.order))
 
     def result_avals(self, x: Operand) -> list[Any]:
-        data = x.transpose(self.order).aval().update(dtype=self.dtype)
+        data = x.transpose(self.order).aval().update(dtype=self._data_dtype)
         if x.scale is not None:
             return [data]
         return [data, grid_aval(data, self._block(x), self.scale_dtype)]
@@ -193,12 +200,13 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
 
     def _results(self, x: Operand, codes: Array, scales: Blocks) -> list[Array]:
         order = x.stored_axes(self.order)
-        data = lax.bitcast_convert_type(lax.transpose(codes, order), self.dtype)
+        data = lax.bitcast_convert_type(lax.transpose(codes, order), self._data_dtype)
         return [data] if x.scale is not None else [data, lax.transpose(scales.values, order)]
 
     def call(self, x: Operand) -> Call:
-        dtypes = (self.dtype, self.scale_dtype) if x.scale is None else (self.dtype,)
-        return _conversion(x, x.stored_axes(self.order), dtypes, {"clips": 1} if self.clips else {})
+        dtypes = (self._data_dtype, self.scale_dtype) if x.scale is None else (self._data_dtype,)
+        call = _conversion(x, x.stored_axes(self.order), dtypes, {"clips": 1} if self.clips else {})
+        return call._replace(formats=[self.dtype]) if self.as_bytes else call
 
     def labels(self, x: Operand) -> Labels:
         scale = [(self.order, self._block(x))] if x.scale is None else []
@@ -227,7 +235,7 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
     def jvp(self, x: Operand, tangent: Operand) -> tuple[Sequence[Array], Sequence[Any]]:
         """As a cast's, with no gradient through the scale. An Fp8Array keeps a better one."""
         results = self.bind(x)
-        if tangent.data is None:
+        if tangent.data is None or self.as_bytes:
             return results, [None] * len(results)
         _, *computed = results
         scale = x.scale
@@ -316,7 +324,7 @@ class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
 
 def dequantize(operand: Operand) -> Array:
     """The array that any operand stands for."""
-    if operand.scale is None and (not operand.is_fp8 or operand.dtype == operand.data.dtype):
+    if operand.scale is None and (not operand.is_fp8 or operand.dtype == operand.format):
         return operand.codes().astype(operand.dtype)
     return Dequantize().bind(operand)[0]
 

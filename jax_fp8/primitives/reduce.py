@@ -1,5 +1,6 @@
 """Reduces each block of an array of 8- or 16-bit floats: jax_fp8_reduce."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -80,6 +81,8 @@ class Reduce(KernelOp[ReduceArgs], name="fp8_reduce"):
 
     kind: str
     block: Block
+    # As `Operand`'s.
+    byte_format: np.dtype | None = None
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -87,11 +90,15 @@ class Reduce(KernelOp[ReduceArgs], name="fp8_reduce"):
 
     def result_avals(self, args: ReduceArgs) -> list[Any]:
         aval = jax.typeof(args.array)
-        dtype = F32 if self.kind == "sum" else aval.dtype
+        format = aval.dtype if self.byte_format is None else self.byte_format
+        dtype = F32 if self.kind == "sum" else format
         return [grid_aval(aval, self.block, dtype)] * len(self.kinds)
 
     def reference(self, platform: str | None, args: ReduceArgs) -> list[Array]:
-        return [reduce_blocks(kind, args.array, self.block) for kind in self.kinds]
+        array = args.array
+        if self.byte_format is not None:
+            array = lax.bitcast_convert_type(array, self.byte_format)
+        return [reduce_blocks(kind, array, self.block) for kind in self.kinds]
 
     def default(self, device: Device, args: ReduceArgs) -> Sequence[Array]:
         if device.is_accelerator:
@@ -101,7 +108,8 @@ class Reduce(KernelOp[ReduceArgs], name="fp8_reduce"):
     def call(self, args: ReduceArgs) -> Call:
         results = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.result_avals(args)]
         attributes = {"op": self.kind, "block": ffi.int_array(self.block)}
-        return Call(ffi.REDUCE, [args.array], results, attributes)
+        formats = [] if self.byte_format is None else [self.byte_format]
+        return Call(ffi.REDUCE, [args.array], results, attributes, formats=formats)
 
     def labels(self, args: ReduceArgs) -> Labels:
         sizes = {f"i{axis}": n for axis, n in enumerate(args.array.shape)}
@@ -110,14 +118,16 @@ class Reduce(KernelOp[ReduceArgs], name="fp8_reduce"):
 
     def on_shard(self, shard: Shard, args: ReduceArgs) -> list[Array]:
         axes = shard.labels.results[0]
-        partials = Reduce(self.kind, shard.fine_block(axes)).on_device(shard.device, args)
+        local = dataclasses.replace(self, block=shard.fine_block(axes))
+        partials = local.on_device(shard.device, args)
         return [
             shard.merge(partial, axes, functools.partial(reduce_blocks, kind))
             for partial, kind in zip(partials, self.kinds, strict=True)
         ]
 
     def batch(self, mapped: Any, args: ReduceArgs, axes: Any) -> tuple[Sequence[Array], int]:
-        return Reduce(self.kind, inserted(self.block, axes.array, 1)).bind(args), axes.array
+        op = dataclasses.replace(self, block=inserted(self.block, axes.array, 1))
+        return op.bind(args), axes.array
 
     def jvp(self, args: ReduceArgs, tangents: ReduceArgs) -> tuple[Sequence[Array], Sequence[Any]]:
         """As jnp's: equal extremes share the derivative."""

@@ -16,12 +16,13 @@ def reduce_operand(kind: str, x: Operand, axes: Sequence[int]) -> list[Array]:
     stored, data, scales = x.stored_axes(axes), x.taken().data, x.stored_scales
     whole = tuple(None if axis in stored else 1 for axis in range(x.ndim))
     if scales is None:
-        results = Reduce(kind, whole).bind(ReduceArgs(data))
+        results = Reduce(kind, whole, x.byte_format).bind(ReduceArgs(data))
     else:
         block = tuple(x.block[axis] if axis in stored else 1 for axis in range(x.ndim))
         scale = scales.refine(block).values.astype(F32)
         # A negative scale swaps a block's ends, so both are needed. They also show any NaN.
-        codes = Reduce("minmax" if kind in ("min", "max") else kind, block).bind(ReduceArgs(data))
+        op = Reduce("minmax" if kind in ("min", "max") else kind, block, x.byte_format)
+        codes = op.bind(ReduceArgs(data))
         parts = [each.astype(F32) * scale for each in codes]
         results = [_finish(each, parts, whole) for each in Reduce(kind, whole).kinds]
     dtype = F32 if kind == "sum" else x.dtype

@@ -6,21 +6,18 @@ which XLA's CPU backend stacks and sends as they are, where it would widen FP8.
 """
 
 import functools
-import operator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from jax import Array, lax
-from jax.experimental import EArray, primal_tangent_dtype
-from jax.interpreters import mlir
+from jax.experimental import primal_tangent_dtype
 
-from jax_fp8 import compat
-from jax_fp8.formats import E8M0, short_name
+from jax_fp8._src.core import jax_internals
+from jax_fp8.formats import BYTE, E8M0, short_name
 from jax_fp8.operand import Operand
 
-BYTE = np.dtype(np.uint8)
 # JAX cannot shard a dtype whose elements have no axis of their own.
 _ELEMENT = SimpleNamespace(shape=(1,), dtype=BYTE)
 _PrimalTangentDType: Any = type(primal_tangent_dtype(BYTE, np.float32))
@@ -67,21 +64,15 @@ def _full(shape: Any, code: Any, dtype: Any) -> Array:
 
 def _result_handler(aval: Any, sharding: Any, committed: bool) -> Any:
     held = aval.update(shape=(*aval.shape, *_ELEMENT.shape), dtype=BYTE)
-    return compat.array_result_handler(held, sharding, committed).wrap(
-        functools.partial(EArray, aval)
-    )
+    return jax_internals.result_handler(held, sharding, committed, functools.partial(_Array, aval))
 
 
 def _index(array: Any, index: Any) -> Array:
     return _from_bytes(_to_bytes(array)[index], array.dtype)
 
 
-# JAX leaves these out. `jit` needs them to close over an eager `jax.vjp`'s residuals and to look
-# for NaN in its results, and users to take one example's residuals from a `vmap` of it.
-EArray.__getitem__ = _index  # type: ignore[method-assign]
-for _name in "nbytes", "addressable_shards":
-    setattr(EArray, _name, property(operator.attrgetter(f"_data.{_name}")))
-mlir.register_constant_handler(EArray, lambda array, aval: mlir.ir_constant(array._data))
+# Users index it to take one example's residuals from a `vmap` of `jax.vjp`.
+_Array = jax_internals.array_class(_index)
 
 
 def is_wrapped(x: Operand) -> bool:
@@ -94,7 +85,7 @@ def is_by_group(x: Operand) -> bool:
 
 def format_of(x: Operand) -> np.dtype:
     """The dtype of its data, once that is unwrapped."""
-    return x.data.dtype.format if isinstance(x.data.dtype, StraightThrough) else x.data.dtype
+    return x.data.dtype.format if isinstance(x.data.dtype, StraightThrough) else x.format
 
 
 def held_scale_dtype(dtype: np.dtype) -> np.dtype:

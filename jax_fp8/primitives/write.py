@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jax_fp8 import ffi
 from jax_fp8.blocks import broadcast_block, other_axes, replaced
+from jax_fp8.formats import BYTE, E4M3FN
 from jax_fp8.primitives.batching import to_front
 from jax_fp8.primitives.device import Device
 from jax_fp8.primitives.kernel import Call, KernelOp
@@ -73,7 +74,10 @@ class Write(KernelOp[WriteArgs], name="fp8_write"):
 
     def call(self, args: WriteArgs) -> Call:
         result = jax.ShapeDtypeStruct(args.array.shape, args.array.dtype)
-        return Call(ffi.WRITE, args, [result], {"axes": ffi.int_array(self.axes)}, in_place=True)
+        attributes = {"axes": ffi.int_array(self.axes)}
+        # A write moves bytes, whatever their format.
+        formats = [E4M3FN] * 3 if args.array.dtype == BYTE else []
+        return Call(ffi.WRITE, args, [result], attributes, in_place=True, formats=formats)
 
     def labels(self, args: WriteArgs) -> Labels:
         names = tuple(f"i{axis}" for axis in range(args.array.ndim))

@@ -94,7 +94,7 @@ class XlaProduct:
         last = self.operands[LHS].shape[self.contraction.contracting[LHS][-1]]
         return (
             all(x.scale is not None and x.scale.dtype == E8M0 for x in self.operands)
-            and {x.data.dtype for x in self.operands} <= _OCP
+            and {x.format for x in self.operands} <= _OCP
             and last % _MX_BLOCK == 0
             and (self._k_block()[-1] or last) % _MX_BLOCK == 0
         )
@@ -120,7 +120,7 @@ class XlaProduct:
 
     def _suits_cublas(self) -> bool:
         """Whether it is a plain FP8 matrix product, which this GPU multiplies without widening."""
-        dtypes = {x.data.dtype for x in self.operands}
+        dtypes = {x.format for x in self.operands}
         if self.contraction.grouped or self._is_symbolic():
             return False
         sizes = *self._sizes(LHS)[1:], self._sizes(RHS)[1]

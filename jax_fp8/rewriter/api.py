@@ -11,10 +11,10 @@ import jax
 from jax.extend import source_info_util
 
 from jax_fp8 import compat
+from jax_fp8._src.array.fp8_array import held_by, is_fp8_array
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.equations import all_equations, touches_fp8
 from jax_fp8._src.ir.tracing import trace
-from jax_fp8.array import is_fp8_array
 from jax_fp8.primitives.frozen import freeze
 from jax_fp8.recipes import Recipe
 from jax_fp8.rewriter.derivatives import run_rewritten
@@ -47,7 +47,8 @@ def _transformed(fn: Callable[P, R], settings: Settings) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> R:
-        freeze(list(filter(is_fp8_array, jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array))))
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array)
+        freeze([held_by(leaf) for leaf in leaves if is_fp8_array(leaf)])
         traced = trace(fn, args, kwargs)
         asked = settings
         if settings.casting is not None:

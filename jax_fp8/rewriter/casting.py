@@ -9,8 +9,9 @@ from jax_fp8._src.analysis import policy
 from jax_fp8._src.analysis.provenance import Provenance, Provenances
 from jax_fp8._src.analysis.roles import Role
 from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.core.jax_internals import is_transposed
+from jax_fp8._src.ir.equations import touches_fp8
 from jax_fp8._src.ir.graph import Graph, Node
-from jax_fp8._src.ir.program import is_transposed
 from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.blocks import permuted
 from jax_fp8.primitives.contraction import DOTS, LHS, RHS, Contraction
@@ -117,7 +118,9 @@ def has_fp8_dots(settings: Settings, graph: Graph, provenances: Provenances) -> 
     for node in graph.nodes:
         if node.name in ALL_DOTS and provenances[node.output].from_product:
             return True
-        if node.name == "fp8_attention" and any(provenances[x].from_fp8 for x in node.inputs):
+        if node.name == "fp8_attention" and (
+            touches_fp8([node.eqn]) or any(provenances[x].from_fp8 for x in node.inputs)
+        ):
             return True
         if node.name in DOTS and is_autocast(settings, node):
             return True

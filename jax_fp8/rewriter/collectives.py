@@ -5,10 +5,10 @@ from typing import Any
 from jax import Array, lax
 
 from jax_fp8.blocks import common_size, replaced
-from jax_fp8.formats import E8M0, is_fp8
+from jax_fp8.formats import BYTE, E8M0, is_fp8
 from jax_fp8.moves import NeedsWidening
 from jax_fp8.operand import Operand
-from jax_fp8.primitives.straight_through import BYTE, is_wrapped
+from jax_fp8.primitives.straight_through import is_wrapped
 
 
 def all_gather(eqn: Any, x: Operand) -> Operand:

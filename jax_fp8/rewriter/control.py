@@ -50,10 +50,6 @@ def _initial_carry(step: Step, body: Body) -> list[Array | Operand]:
     return [held_as(value, form) for value, form in zip(values, step.caches, strict=False)]
 
 
-def _as_bytes(x: Array | Operand) -> Array | Operand:
-    return x.with_codes_as(jnp.uint8) if isinstance(x, Operand) else x
-
-
 def scan(
     enter: Enter,
     step: Step,
@@ -85,8 +81,7 @@ def scan(
         outputs = dict(enumerate((enter_at(index) if enter_at else enter)(body, args)))
         carry = [outputs.pop(i) for i in range(len(carry))]
         changing = {i: outputs.pop(i).stack for i in changing}
-        # On each step XLA's CPU backend widens a whole stack of FP8 results, but not of bytes.
-        return (carry, changing), {i: _as_bytes(x) for i, x in outputs.items()}
+        return (carry, changing), outputs
 
     def whole_stack(result: int) -> Operand:
         held = held_as(step.inputs[written[result]], step.caches[result])
@@ -101,10 +96,7 @@ def scan(
         reverse=step.params["reverse"],
         unroll=step.params["unroll"] or True,
     )
-    results = dict(stacked)
-    for i, x in stacked.items():
-        if form := step.caches[i]:
-            results[i] = x.with_codes_as(form.dtype).with_new_axis(0)
+    results = {i: x.with_new_axis(0) if step.caches[i] else x for i, x in stacked.items()}
     results |= {i: x if step.caches[i] else x.data for i, x in changed.items()}
     return [*carry, *(results[i] for i in sorted(results))]
 
@@ -175,7 +167,7 @@ def _result_forms(step: Step) -> list[Any]:
     forms = []
     for form, var in zip(step.caches, step.node.outputs, strict=True):
         rank, nothing = len(var.shape), cast(Array, None)
-        static = None if form is None else (form.block(rank), tuple(range(rank)), var.dtype)
+        static = form and (form.block(rank), tuple(range(rank)), var.dtype, form.dtype)
         forms.append(None if static is None else Operand(nothing, None, None, *static))
     return forms
 

@@ -15,6 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jax_fp8 import compat
+from jax_fp8._src.core import jax_internals
 from jax_fp8._src.ir.equations import all_equations, has_dots, inner_equations, uses_refs
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES
 from jax_fp8.primitives.pullback import Pullback, PullbackArgs
@@ -105,7 +106,7 @@ def _fuse(
 def _needs_a_walk(eqn: Any) -> bool:
     """Whether evaluating the jaxpr as it stands would give the equation another meaning."""
     is_cache = eqn.primitive.name == "fp8_dequantize" and eqn.params["op"].cache_axis is not None
-    return is_cache or compat.is_new_remat(eqn)
+    return is_cache or jax_internals.is_new_remat(eqn)
 
 
 def _with_jvp(function: Function, rule: Callable[..., Any]) -> Function:
@@ -140,7 +141,9 @@ class _Derivative:
             return [*outputs, *derivatives]
 
         closed = jax.make_jaxpr(both)(primals, given)
-        if not is_transposed and any(map(compat.is_custom_vjp_tangent, all_equations(closed))):
+        if not is_transposed and any(
+            map(jax_internals.is_custom_vjp_tangent, all_equations(closed))
+        ):
             return self._reverse_only(primals, perturbed, given)
         results = interpret(_FOLDING, self.settings, closed, [*primals, *given], len(given))
         return results[: len(results) // 2], results[len(results) // 2 :]

@@ -225,7 +225,7 @@ def _folded(value: Value) -> Operand:
 
 def _of_one_format(values: Sequence[Value], advice: str) -> list[Operand]:
     parts = [part for part in map(try_operand_of, values) if part is not None]
-    if len(parts) != len(values) or len({part.data.dtype for part in parts}) != 1:
+    if len(parts) != len(values) or len({part.format for part in parts}) != 1:
         raise NeedsWidening(advice)
     return parts
 

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
                 scale, block, keepdims=False, allow_negative_indices=False
             )
         order = tuple(axis - 1 for axis in stack.order[1:])
-        return Operand(stack.data, scale, self.position, stack.block[1:], order, stack.dtype)
+        return stack.replace(scale=scale, index=self.position, block=stack.block[1:], order=order)
 
 
 class Pending(Protocol):

@@ -38,7 +38,7 @@ def calibrate(model, params, make=lambda seed: (inputs(seed),), **options):
     assert jax.tree.structure(params8) == jax.tree.structure(nearest)
     for new, old in zip(jax.tree.leaves(params8), jax.tree.leaves(nearest), strict=True):
         assert jax.typeof(new) == jax.typeof(old)
-        assert new.dtype in FP8 or np.array_equal(bits(new), bits(old))
+        assert new.dtype == np.uint8 or np.array_equal(bits(new), bits(old))
     assert error(model, params, params8, *make(3)) < 0.5 * error(model, params, nearest, *make(3))
     return params8
 

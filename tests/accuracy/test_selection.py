@@ -13,7 +13,6 @@ import jax_fp8 as fp8
 from jax_fp8.rewriter import sources
 from tests.accuracy import models
 from tests.accuracy.models import LORA, MIXTURE, TIED, TOKENS, D, X, in_fp8, tied, weights
-from tests.optional import import_or_skip
 from tests.support import bits, dequantized, run_on_kernels
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -153,25 +152,17 @@ UNTIED = weights(table=(100, D), w=(D, D), head=(D, 100))
     ],
     ids=["a router", "an adapter", "a head", "a matrix that mixes tokens"],
 )
-def test_a_tree_from_earlier_defaults_restores_by_its_own_paths(model, params, x, paths, tmp_path):
-    """As docs/checkpoints.md spells it."""
-    ocp = import_or_skip("orbax.checkpoint")
-    params, nested = {"net": params}, lambda p, x: model(p["net"], x)
-    stored = fp8.quantize_params(nested, params, x, where=lambda c: c.path[4:] in paths)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "params", stored)
-        checkpointer.wait_until_finished()
+def test_a_tree_from_earlier_defaults_is_upgraded_as_it_was(model, params, x, paths):
+    stored = fp8.quantize_params(model, params, x, where=lambda c: c.path in paths)
 
-        leaves = jax.tree.leaves_with_path(
-            checkpointer.metadata(tmp_path / "params").item_metadata.tree
-        )
-        names = {jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves}
-        target = fp8.quantize_params(
-            nested, jax.eval_shape(lambda: params), x, where=lambda c: f"{c.path}/scale" in names
-        )
-        restored = checkpointer.restore(tmp_path / "params", target)
-    assert in_fp8(restored["net"]) == paths != in_fp8(fp8.quantize_params(nested, params, x)["net"])
-    jax.tree.map(np.testing.assert_array_equal, dequantized(restored), dequantized(stored))
+    def as_it_was_stored(q):
+        order = sorted(range(q.ndim), key=lambda axis: q.block[axis] is None)
+        return {"data": q.data.transpose(order), "scale": q.scale.transpose(order)}
+
+    restored = stored | {path: as_it_was_stored(stored[path]) for path in paths}
+    upgraded = fp8.upgrade(restored, model, jax.eval_shape(lambda: params), x)
+    assert in_fp8(upgraded) == paths != in_fp8(fp8.quantize_params(model, params, x))
+    jax.tree.map(np.testing.assert_array_equal, dequantized(upgraded), dequantized(stored))
 
 
 def test_a_candidate_tells_the_default():

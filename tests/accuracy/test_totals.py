@@ -137,3 +137,10 @@ def test_attention_is_not_told_to_quantize_a_weight(heads):
         (True, False)
     ] * 2
     assert not report.weights
+
+
+@pytest.mark.parametrize("product", [jnp.dot, fp8.dot], ids=["JAX's", "ours"])
+def test_a_closed_over_fp8_weight_counts(product):
+    w = fp8.quantize(LORA["w"], jnp.float8_e5m2)
+    (weight,) = fp8.explain(lambda x: jax.lax.map(lambda x: product(x, w), x[None]))(X).weights
+    assert (weight.format, weight.reason) == ("e5m2", "")

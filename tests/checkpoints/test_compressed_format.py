@@ -12,7 +12,7 @@ import pytest
 
 import jax_fp8 as fp8
 from tests.checkpoints.files import INDEX, codes, quantization, scales
-from tests.support import E8M0, FP8, f64, random_fp8
+from tests.support import E8M0, FP8, f64, lying, random_fp8
 
 CONFIG = {"model_type": "llama", "dtype": "float32", "note": "naïve"}
 
@@ -67,7 +67,7 @@ def contents(folder):
     ],
 )
 def test_values_are_kept(tmp_path, block, scale_dtype, strategy, inputs):
-    q = fp8.prepack(random_fp8(0, (200, 256), block, scale_dtype=scale_dtype), 0)
+    q = lying(random_fp8(0, (200, 256), block, scale_dtype=scale_dtype), 0)
     config = export(tmp_path / "out", {"layers": [{"up": {"weight": q, "bias": scales(200)}}]})
     (group,) = config.pop("quantization_config")["config_groups"].values()
     assert (group["weights"]["strategy"], group["targets"], config) == (

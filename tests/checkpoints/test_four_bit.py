@@ -185,5 +185,5 @@ def test_gpt_oss_experts_stream_as_they_are_loaded(tmp_path):
     x = normal(0, (1, K))
     with launches() as seen:
         y = jax.block_until_ready(fp8.ragged_dot(x, w, np.int32([0, 1, 0])))
-    assert seen == {"stream_nk": 1}
+    assert seen == {"stream_kn": 1}
     assert_product(y, "mk,kn->mn", x, f64(w)[1])

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 import jax_fp8 as fp8
 from jax_fp8.checkpoints import container
 from tests.checkpoints.files import assert_same, codes, quantization, scales, write
-from tests.support import assert_product, f64, normal, random_fp8
+from tests.support import assert_product, f64, lying, normal, random_fp8
 
 P = jax.P
 pytestmark = pytest.mark.skipif("jax.device_count() < 4", reason="needs four devices")
@@ -72,7 +72,7 @@ def test_one_placement_for_all(folder):
 
 @pytest.mark.filterwarnings("error")
 def test_a_prepacked_tree_is_split_along_its_logical_axes(tmp_path, mesh):
-    q, x = fp8.prepack(random_fp8(0, (24, 16), (8, 8)), 0), normal(0, (4, 24))
+    q, x = lying(random_fp8(0, (24, 16), (8, 8)), 0), normal(0, (4, 24))
     tree = {"layers": [{"w": q, "b": scales(16)}], "rest": (scales(4), scales(2)), "step": 3}
     fp8.save(tmp_path / "m.safetensors", tree)
     specs = {"layers": [{"w": P(None, "x"), "b": P("x")}], "rest": P("y")}
@@ -110,7 +110,7 @@ def test_a_placed_cache_takes_donated_writes(tmp_path, spec):
         (
             lambda: {"up.*": fp8.shardings(random_fp8(0, (24, 16)).T, on_a_line()), "*": None},
             ValueError,
-            "'up.weight'.*another block, order or dtype",
+            "'up.weight'.*another format, block or dtype",
         ),
     ],
 )

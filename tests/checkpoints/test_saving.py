@@ -28,6 +28,7 @@ from tests.support import (
     all_codes,
     assert_product,
     f64,
+    lying,
     normal,
     random_fp8,
 )
@@ -50,8 +51,8 @@ def arrays():
             made[f"formats.{i}.{j}"] = fp8.Fp8Array(data, scale, (5, 8), WIDE[(i + j) % 3])
     for i, block in enumerate([None, (1, 1, 1), (1, 1, None), (None,) * 3, (2, 4, 3)]):
         q = random_fp8(i, (3, 8, 10), block)
-        made |= {f"plain.{i}": q, f"packed.{i}": fp8.prepack(q, 1), f"turned.{i}": q.T}
-        made[f"cycled.{i}"] = fp8.prepack(q, 0)
+        made |= {f"plain.{i}": q, f"packed.{i}": lying(q, 1), f"turned.{i}": q.T}
+        made[f"cycled.{i}"] = lying(q, 0)
     made["rows"] = fp8.Fp8Array(codes(8, 4), scales(8, 1))
     made["scalar"] = fp8.Fp8Array(codes(), 2.0)
     made["empty"] = fp8.Fp8Array(codes(0, 4), scales(0, 1), (1, None))
@@ -106,7 +107,8 @@ def test_pytorch_opens_the_file(file, arrays):
     fp8.save(file, arrays)
     opened = import_or_skip("safetensors.torch").load_file(file)
     for name, array in arrays.items():
-        for key, leaf in zip((name, f"{name}.fp8_scale"), jax.tree.leaves(array), strict=False):
+        parts = (array.data, array.scale) if isinstance(array, fp8.Fp8Array) else (array,)
+        for key, leaf in zip((name, f"{name}.fp8_scale"), parts, strict=False):
             tensor = opened.pop(key)
             assert (str(tensor.dtype), tensor.shape) == (f"torch.{leaf.dtype}", leaf.shape)
             np.testing.assert_array_equal(tensor.to(torch.float64).numpy(), f64(leaf))
@@ -213,7 +215,6 @@ def test_version_1_still_opens(read):
         q = stored[name]
         assert ((q.data.dtype, q.scale.dtype, q.dtype), q.block) == (dtypes, block)
         np.testing.assert_array_equal(q.dequantize(), values * scale)
-    assert jax.tree.leaves(stored["packed"])[0].shape == (3, 2)
     assert_same([stored["bare"], stored["wide"]], [values.astype(FP8[3]), values.astype(BF16)])
 
 
@@ -240,7 +241,7 @@ def test_device_put_with_a_sharding(file, by_rows, block):
 
 
 def test_device_put_with_a_sharding_a_leaf(by_rows):
-    q = fp8.prepack(random_fp8(0, (6, 16)), 0)
+    q = random_fp8(0, (16, 6))
     whole = NamedSharding(by_rows.mesh, PartitionSpec())
     placed = jax.device_put(q, jax.tree.unflatten(jax.tree.structure(q), [by_rows, whole]))
     assert [leaf.sharding for leaf in jax.tree.leaves(placed)] == [by_rows, whole]

@@ -17,7 +17,7 @@ import jax_fp8 as fp8
 from jax_fp8.checkpoints import container
 from tests.checkpoints.files import advice, assert_same, codes, scales, write
 from tests.optional import import_or_skip
-from tests.support import BF16, E4M3FN, F32, f64, normal, random_fp8
+from tests.support import BF16, E4M3FN, F32, f64, lying, normal, random_fp8
 
 STORED = Path(__file__).parent / "stored"
 
@@ -41,7 +41,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def q():
-    return fp8.prepack(random_fp8(0, (8, 6), (4, 4)), 0)
+    return lying(random_fp8(0, (8, 6), (4, 4)), 0)
 
 
 def header(file):
@@ -122,7 +122,7 @@ def test_nnx_state(file):
         fp8.load(file)
     loaded = fp8.load(file, like=jax.eval_shape(lambda: state))
     assert_same(loaded, state8)
-    assert any(leaf.dtype == E4M3FN for leaf in jax.tree.leaves(loaded))
+    assert any(leaf.dtype == np.uint8 for leaf in jax.tree.leaves(loaded))
     np.testing.assert_array_equal(fp8.rewrite(apply)(loaded, x), fp8.rewrite(apply)(state8, x))
 
 
@@ -157,9 +157,8 @@ def test_a_template_that_does_not_fit(file, q, like, message, monkeypatch):
 def test_filters_on_a_tree(file, q):
     fp8.save(file, {"layers": [{"w": q, "b": scales(6)}, {"w": q}], "step": 1})
     assert_same(fp8.load(file, include="layers/0/w"), {"layers": [{"w": q}, None]})
-    data, scale = jax.tree.leaves(q)
     raw = fp8.load(file, include="layers/1/*", raw="*/w")
-    assert_same(raw, {"layers/1/w": data, "layers/1/w.fp8_scale": scale})
+    assert_same(raw, {"layers/1/w": q.data, "layers/1/w.fp8_scale": q.scale})
     assert fp8.load(file, BF16)["layers"][1]["w"].dtype == BF16
     with pytest.raises(ValueError, match="records its own blocks"):
         fp8.load(file, blocks={"*": (2, 2)})
@@ -228,7 +227,7 @@ def test_version_2_still_opens():
     stored = fp8.load(STORED / "version2.safetensors")
     assert (stored.pop("step"), stored.pop("notes")) == (7, (None, "text", 0.5, True))
     values = np.array([[1, 2, 3], [-4, 0.5, 6]], np.float32)
-    packed = fp8.prepack(fp8.Fp8Array(values.astype(E4M3FN), values[:, 1:], (1, 2), BF16), 0)
+    packed = lying(fp8.Fp8Array(values.astype(E4M3FN), values[:, 1:], (1, 2), BF16), 0)
     expected = {
         "params": frozen({"layers": {0: {"kernel": packed}}}),
         "ordered": OrderedDict([(("b", 1), values), (("a", 2), values.astype(BF16))]),

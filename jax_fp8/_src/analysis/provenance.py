@@ -130,7 +130,8 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
         lost_at = lost_at or each.lost_at
 
     if node.name == "fp8_dequantize" and node.params["op"].cache_axis is not None:
-        form = CacheForm(node.params["op"].cache_axis, node.inputs[0].dtype)
+        operand = node.params["tree"].unflatten(node.inputs)
+        form = CacheForm(node.params["op"].cache_axis, operand.format)
         return Provenance(from_fp8=True, is_tangent=is_tangent, cache=None if is_tangent else form)
     if has_cache and not is_tangent and (cache := _of_cache(node, inputs, output)):
         return cache

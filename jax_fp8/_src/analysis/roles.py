@@ -3,7 +3,6 @@
 `quantize_params`, `autocast`, `explain` and `compare` all read it.
 """
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from jax_fp8._src.analysis.factors import Factors, factors_of
 from jax_fp8._src.analysis.heads import logits_axis
 from jax_fp8._src.analysis.operands import read_operands
 from jax_fp8._src.analysis.uses import Uses, find_uses
+from jax_fp8._src.core import jax_internals
 from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.program import Program, floating, nearby
@@ -77,7 +77,7 @@ def _same_form(node: Node) -> list[Any]:
 def _same_sizes(node: Node) -> list[Any]:
     """JAX gives a transposed dot the original's line, and its names within `transpose(...)`."""
     sizes, source = _factors(node).sizes(), node.source
-    names = re.sub(r"\w+\(|\)", "", str(node.name_stack))
+    names = jax_internals.without_transformations(str(node.name_stack))
     return [(names, source, sizes), (source, sizes), sizes]
 
 
@@ -86,6 +86,7 @@ class Roles:
         self.program = program
         program.backward -= _recomputed(program)
         self._reading = read_operands(program)
+        self.operands = self._reading.dots
         self.uses: Mapping[Source, Uses] = find_uses(self._reading)
         self._policy = policy.Policy(self._reading, self.uses)
 

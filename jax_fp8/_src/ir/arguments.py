@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from jax_fp8._src.array.fp8_array import cache_form, held_by, is_fp8_array
 from jax_fp8._src.ir.graph import Var
 from jax_fp8._src.ir.tracing import Traced
-from jax_fp8.array import cache_form, is_fp8_array
 from jax_fp8.blocks import Shape
 from jax_fp8.cache_form import CacheForm
 
@@ -59,11 +59,12 @@ def arguments_of(
     for position, value in sorted(traced.inputs.items()):
         kind, key, *inner = leaves[position][0]
         path = jax.tree_util.keystr(tuple(inner), simple=True, separator="/")
-        data, *scale = jax.tree.leaves(value)
+        data, *scale = jax.tree.leaves(traced.held[position])
+        dtype = held_by(value).encoding.format if is_fp8_array(value) else data.dtype
         source = Source(
             path or f"argument {jax.tree_util.keystr((key,), simple=True)}",
             value.shape,
-            jax.dtypes.canonicalize_dtype(data.dtype, allow_extended_dtype=True),
+            jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True),
             sum(map(_nbytes, (data, *scale))),
             numbers.setdefault((kind, key), len(numbers)),
             position,

@@ -7,8 +7,9 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from jax_fp8 import compat
+from jax_fp8._src.core import jax_internals
 from jax_fp8._src.ir.traits import ALL_DOTS
-from jax_fp8.formats import is_fp8
+from jax_fp8.formats import BYTE, is_fp8, is_one_of
 
 
 def all_equations(jaxpr: Any) -> Iterator[Any]:
@@ -24,7 +25,7 @@ def inner_equations(eqn: Any) -> Iterator[Any]:
         return
     for inner in jaxprs_in_params(eqn.params):
         yield from all_equations(inner)
-    if (expansion := compat.expansion(eqn)) is not None:
+    if (expansion := jax_internals.expansion(eqn)) is not None:
         yield from all_equations(expansion)
 
 
@@ -37,8 +38,12 @@ def has_dots(equations: Iterable[Any]) -> bool:
 
 
 def touches_fp8(equations: Iterable[Any]) -> bool:
-    return any(
-        eqn.primitive.name == "fp8_dot"
-        or any(is_fp8(getattr(var.aval, "dtype", None)) for var in (*eqn.invars, *eqn.outvars))
-        for eqn in equations
-    )
+    return any(eqn.primitive.name == "fp8_dot" or _has_codes(eqn) for eqn in equations)
+
+
+def _has_codes(eqn: Any) -> bool:
+    """To our own primitives, bytes are codes too."""
+    dtypes = [getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)]
+    if eqn.primitive.name.startswith("fp8_") and any(is_one_of(x, (BYTE,)) for x in dtypes):
+        return True
+    return any(map(is_fp8, dtypes))

@@ -14,6 +14,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jax_fp8 import compat
+from jax_fp8._src.core import jax_internals
 from jax_fp8._src.ir.equations import inner_equations
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES, WRITES
 from jax_fp8.blocks import Shape
@@ -115,7 +116,7 @@ def has_layouts(params: dict[str, Any]) -> bool:
 
 
 def _definition(call: Any) -> Any:
-    return call.params.get("call_jaxpr") or compat.expansion(call)
+    return call.params.get("call_jaxpr") or jax_internals.expansion(call)
 
 
 def _is_plain_jit(params: dict[str, Any]) -> bool:
@@ -212,8 +213,8 @@ class Graph:
     def _add_call(
         self, eqn: Any, inputs: list[Var], names: Any, callers: tuple[Any, ...]
     ) -> list[Var]:
-        if self._keeps_derivatives and compat.is_new_remat(eqn):
-            eqn = compat.as_classic_remat(eqn)
+        if self._keeps_derivatives and jax_internals.is_new_remat(eqn):
+            eqn = jax_internals.as_classic_remat(eqn)
         name = eqn.primitive.name
         if (callee := self._callee_to_inline(eqn, inputs)) is not None:
             inner = names.extend(eqn.params["name"]) if name == "jit" else names
@@ -243,7 +244,7 @@ class Graph:
         return (
             self._keeps_derivatives
             and any(var.shape and var in self.constants for var in inputs)
-            and any(map(compat.holds_backward_rule, inner_equations(eqn)))
+            and any(map(jax_internals.holds_backward_rule, inner_equations(eqn)))
         )
 
     def _bodies(self, eqn: Any) -> list[Body]:

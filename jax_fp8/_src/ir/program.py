@@ -3,12 +3,17 @@
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
+import jax
+
+from jax_fp8._src.core.jax_internals import is_transposed
 from jax_fp8._src.ir.arguments import Source, closed_over
 from jax_fp8._src.ir.graph import Body, Graph, Node, Var
 from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8.formats import is_floating
+from jax_fp8.operand import Operand
 
 T = TypeVar("T")
 
@@ -23,11 +28,6 @@ def nearby(search: Iterable[T], reach: int = _REACH) -> list[T]:
 
 def floating(variables: Iterable[Var]) -> list[Var]:
     return [var for var in variables if is_floating(var.dtype)]
-
-
-def is_transposed(name_stack: str) -> bool:
-    """Whether a step belongs to a backward pass, and is not one that remat repeats there."""
-    return "transpose(" in name_stack and "rematted_computation" not in name_stack
 
 
 class Program:
@@ -46,6 +46,27 @@ class Program:
         self._before: dict[Var, list[Var]] = defaultdict(list)
         self._after: dict[Var, list[Var]] = defaultdict(list)
         self._add(graph, scope)
+        self._name_formats()
+
+    def _name_formats(self) -> None:
+        """A closed-over Fp8Array's codes are bytes. The op that reads them has the format."""
+        formats = {}
+        for node in self.nodes:
+            if node.name.startswith("fp8_") and "tree" in node.params:
+                args = node.params["tree"].unflatten(node.inputs)
+                for x in jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Operand)):
+                    if isinstance(x, Operand) and x.byte_format is not None:
+                        formats[self._source_of(x.data)] = x.byte_format
+        typed = {
+            x: replace(x, dtype=format) for x, format in formats.items() if x and x.is_constant
+        }
+        self.sources = {var: typed.get(source, source) for var, source in self.sources.items()}
+
+    def _source_of(self, var: Any) -> Source | None:
+        """If the variable is an argument or a constant, perhaps of an outer graph."""
+        while var not in self.sources and self._before.get(var):
+            var = self._before[var][0]
+        return self.sources.get(var)
 
     def _add(self, graph: Graph, scope: str) -> None:
         for var, value in graph.constants.items():

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
+from jax_fp8._src.array.fp8_array import is_fp8_array
 from jax_fp8._src.core.errors import RewriteError
-from jax_fp8.array import is_fp8_array
 
 _ADVICE = (
     "Return the changed object. With Flax NNX, you can also pass the module as an argument of "

@@ -1,5 +1,6 @@
 """Traces a user's function, whose arguments and results may be any pytrees."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,11 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fp8 import compat
+from jax_fp8._src.array.fp8_array import (
+    cache_form,
+    from_held,
+    from_operand,
+    held_by,
+    is_fp8_array,
+    stand_in,
+)
+from jax_fp8._src.array.held import Held
 from jax_fp8._src.ir import state
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.state import Returned
 from jax_fp8._src.ir.unchanged import first_equals
-from jax_fp8.array import cache_form, from_operand, is_fp8_array, stand_in
 from jax_fp8.operand import Operand
 from jax_fp8.stand_ins import standing_in
 
@@ -85,10 +94,15 @@ class Traced:
     # The entries of plain containers that were set, and not returned.
     lost_entries: list[str] = field(default_factory=list)
 
+    @functools.cached_property
+    def held(self) -> dict[int, Any]:
+        """The inputs, with each Fp8Array as it lies. Flattening a transposed one copies it."""
+        return {i: held_by(x) if is_fp8_array(x) else x for i, x in self.inputs.items()}
+
     @property
     def args(self) -> list[Any]:
         """The jaxpr's inputs. An Fp8Array is two: its data and its scale."""
-        return jax.tree.leaves(self.inputs)
+        return jax.tree.leaves(self.held)
 
     @property
     def has_refs(self) -> bool:
@@ -167,14 +181,15 @@ class _Tracing:
 
     def run(self) -> Traced:
         traced = self.traced
-        traced.jaxpr = jax.make_jaxpr(self._call)(traced.inputs)
+        traced.jaxpr = jax.make_jaxpr(self._call)(traced.held)
         if self.replacements or self.stand_ins:
             self._drop_unchanged()
         for each in traced.changed:
             state.refuse_shared_variables(each.original, each.new_arrays, self.arguments)
         return traced
 
-    def _call(self, inputs: dict[int, Any]) -> list[Any]:
+    def _call(self, held: dict[int, Any]) -> list[Any]:
+        inputs = {i: from_held(x) if isinstance(x, Held) else x for i, x in held.items()}
         leaves, tree = jax.tree.flatten(self.arguments, is_leaf=is_fp8_array)
         wide = {i: stand_in(x) for i, x in inputs.items() if is_fp8_array(x)}
         seen = [wide.get(i, inputs.get(i, leaf)) for i, leaf in enumerate(leaves)]

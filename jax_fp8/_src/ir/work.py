@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from jax_fp8 import compat
+from jax_fp8._src.core import jax_internals
 from jax_fp8._src.ir.arguments import size_of
 from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.ir.traits import CONVOLUTION
@@ -53,7 +54,7 @@ def hidden_steps(node: Node) -> Iterator[tuple[Node, int]]:
         if eqn.primitive.name.startswith("fp8_"):
             return
         repeats *= times_run(eqn)
-        for jaxpr in filter(None, (*jaxprs_in_params(eqn.params), compat.expansion(eqn))):
+        for jaxpr in filter(None, (*jaxprs_in_params(eqn.params), jax_internals.expansion(eqn))):
             for inner in compat.open_jaxpr(jaxpr)[0].eqns:
                 names = node.name_stack + inner.source_info.name_stack
                 yield Node(inner, inner.primitive.name, [], [], names), repeats

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
 from jax_fp8._src.ir.tracing import is_array
 from jax_fp8._src.quantizing.running import require_values
 from jax_fp8._src.quantizing.trial import Metric, Trial, worst_first
 from jax_fp8._src.quantizing.weights import named_leaves
-from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.tables import Row, Table, as_html, as_text
 
 _ROWS_SHOWN = 12

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 
+from jax_fp8._src.array.fp8_array import Fp8Array
 from jax_fp8._src.quantizing import on_host
 from jax_fp8._src.quantizing.rounding import Rounder
 from jax_fp8._src.quantizing.statistics import Gram
 from jax_fp8._src.quantizing.weights import Weight, placed_like
-from jax_fp8.array import Fp8Array, stored_order
-from jax_fp8.blocks import permuted
-from jax_fp8.formats import F32
+from jax_fp8.blocks import inverse, permuted
+from jax_fp8.formats import BYTE, F32
 
 # FP8's values repeat with each doubling, so these scales lose no precision and round differently.
 # A head's error comes from a few huge inputs, and the best of eight tries halves it. In a
@@ -25,7 +25,7 @@ class Draft:
         self._weight, self._nearest, self._is_changed = weight, nearest, False
         self._order = (*weight.stacks, *weight.kept, *weight.contracting)
         self._codes, self._scales = (
-            leaf.transpose(self._order).copy() for leaf in on_host.logical_leaves(nearest)
+            leaf.transpose(self._order).copy() for leaf in on_host.codes_and_scales(nearest)
         )
         self._block = permuted(nearest.block or (), self._order)[len(weight.stacks) :]
         has_own_scales = set(self._block[: len(weight.kept)]) == {1} and self._scales.dtype == F32
@@ -54,6 +54,5 @@ class Draft:
         if not self._is_changed:
             return self._nearest
         leaves, tree = jax.tree.flatten(self._nearest)
-        order = [self._order.index(axis) for axis in stored_order(self._nearest)]
-        stored = [np.ascontiguousarray(x.transpose(order)) for x in (self._codes, self._scales)]
-        return jax.tree.unflatten(tree, map(placed_like, stored, leaves))
+        arrays = [x.transpose(inverse(self._order)) for x in (self._codes.view(BYTE), self._scales)]
+        return jax.tree.unflatten(tree, map(placed_like, arrays, leaves))

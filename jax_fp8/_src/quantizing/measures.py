@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fp8._src.array.fp8_array import is_fp8_array
 from jax_fp8._src.ir.tracing import is_array
 from jax_fp8._src.quantizing import on_host
-from jax_fp8.array import is_fp8_array
 
 # Models mask a logit with -10000 or less, which bf16 rounds to this.
 _MASKED = -9984

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
-from jax_fp8.array import Fp8Array, is_fp8_array, stored_order
-from jax_fp8.blocks import Block, Shape, inverse
+from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
+from jax_fp8.blocks import Block, Shape
 
 _PIECE = 1 << 18
 
 
-def logical_leaves(q: Fp8Array) -> tuple[np.ndarray, np.ndarray]:
-    """Views of the data and the scale, along the array's own axes."""
-    (data, scale), order = q.tree_flatten()[0], inverse(stored_order(q))
-    return np.asarray(data).transpose(order), np.asarray(scale).transpose(order)
+def codes_and_scales(q: Fp8Array) -> tuple[np.ndarray, np.ndarray]:
+    """Views of the data and the scale."""
+    on_host = jax.tree.map(np.asarray, q)
+    return np.asarray(on_host.data), np.asarray(on_host.scale)
 
 
 def spread(scales: np.ndarray, block: Block | None, shape: Shape) -> np.ndarray:
@@ -28,7 +29,7 @@ def spread(scales: np.ndarray, block: Block | None, shape: Shape) -> np.ndarray:
 
 def values_of(q: Fp8Array) -> np.ndarray:
     """In f32."""
-    codes, scales = logical_leaves(q)
+    codes, scales = codes_and_scales(q)
     table = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
     return table[codes.view(np.uint8)] * spread(scales, q.block, q.shape)
 

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 
 from jax_fp8 import recipes
+from jax_fp8._src.array.fp8_array import is_fp8_array
 from jax_fp8._src.ir.tracing import trace
 from jax_fp8._src.quantizing.calibration import calibrated
 from jax_fp8._src.quantizing.choosing import Candidate, choose
 from jax_fp8._src.quantizing.running import require_values
 from jax_fp8._src.quantizing.trial import Metric, Trial
 from jax_fp8._src.quantizing.weights import find_weights, named_leaves, roles_of, rounded_to_nearest
+from jax_fp8.ops import quantization
 from jax_fp8.recipes import Recipe
 
 
@@ -41,7 +43,7 @@ def quantize_params(
     With `max_error`, the costliest weights stay wide until the error of `compare` on `args`, under
     `error_metric`, is within it.
 
-    With `prepack=False` the leaves keep the weights' own axes, for code that maps or shards them.
+    Weights that are Fp8Arrays already are only prepacked. With `prepack=False`, none is.
     Abstract parameters, such as `jax.eval_shape`'s, give an abstract tree.
     """
     spec = recipes.resolve(recipe).weight
@@ -53,7 +55,8 @@ def quantize_params(
     paths, leaves, tree = named_leaves(params)
     traced = trace(fn, (params, *args), kwargs)
     weights = find_weights(traced, roles_of(traced, (params, *args), kwargs), paths)
-    chosen = choose([each for each in weights if lookup_tables or "dot" in each.uses], where)
+    wide = [each for each in weights if not is_fp8_array(each.value)]
+    chosen = choose([each for each in wide if lookup_tables or "dot" in each.uses], where)
 
     quantized = {weight: rounded_to_nearest(weight, spec, prepack) for weight in chosen}
     if calibration is not None:
@@ -61,6 +64,9 @@ def quantize_params(
     by_position = {weight.position: q for weight, q in quantized.items()}
     if max_error is not None:
         by_position = Trial(fn, params, args, kwargs, error_metric).within(max_error, by_position)
+    for each in weights:
+        if prepack and is_fp8_array(each.value):
+            by_position[each.position] = quantization.prepack(each.value, each.contracting)
     return jax.tree.unflatten(tree, [by_position.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 

@@ -23,6 +23,8 @@ def require_values(tree: Any, feature: str) -> None:
 
 
 def trace_to_repeat(fn: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+    # Later runs are passed leaves, so a transposed Fp8Array must have made its own by now.
+    jax.tree.flatten((args, kwargs))
     traced = trace(fn, args, kwargs)
     if traced.has_refs:
         raise ValueError(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_fp8._src.analysis.roles import Roles
+from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
 from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.tracing import Traced
 from jax_fp8._src.quantizing import on_host
@@ -16,7 +17,6 @@ from jax_fp8._src.quantizing.progress import progress
 from jax_fp8._src.quantizing.running import trace_to_repeat
 from jax_fp8._src.quantizing.weights import named_leaves, placed_like, roles_of
 from jax_fp8._src.quantizing.wide_caches import with_wide_caches
-from jax_fp8.array import Fp8Array, is_fp8_array
 from jax_fp8.rewriter.api import run_traced
 from jax_fp8.rewriter.settings import Settings
 

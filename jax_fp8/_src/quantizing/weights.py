@@ -7,14 +7,15 @@ from typing import Any
 import jax
 
 from jax_fp8._src.analysis.roles import Roles
+from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
+from jax_fp8._src.array.layouts import laid_out, memory_order
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.tracing import Traced
-from jax_fp8.array import Fp8Array, is_fp8_array
-from jax_fp8.blocks import Shape, other_axes
+from jax_fp8.blocks import Block, Shape, other_axes
 from jax_fp8.formats import is_wide
-from jax_fp8.ops.quantization import quantize_packed
+from jax_fp8.ops.quantization import prepack, quantize
 from jax_fp8.ops.sharding import shardings
 from jax_fp8.recipes import Spec
 
@@ -60,12 +61,15 @@ def roles_of(traced: Traced, args: Any, kwargs: Any) -> Roles:
 
 
 def find_weights(traced: Traced, roles: Roles, paths: Sequence[str]) -> list[Weight]:
-    """`paths` are those of the parameters' leaves."""
+    """`paths` are those of the parameters' leaves. Weights that are Fp8Arrays already count."""
     weights = []
     for source, uses in roles.uses.items():
-        if not source.is_declared or not is_wide(source.dtype) or source.position is None:
+        if not source.is_declared or source.position is None or source.cache is not None:
             continue
-        leaf = source.position, paths[source.position], traced.inputs[source.position], uses.kinds
+        value = traced.inputs[source.position]
+        if not (is_wide(source.dtype) or is_fp8_array(value)):
+            continue
+        leaf = source.position, paths[source.position], value, uses.kinds
         # In a function that takes a gradient, the forward dots come first.
         for dot in uses.direct[:1]:
             stacks = other_axes(len(source.shape), (*dot.kept, *dot.contracting))
@@ -76,26 +80,34 @@ def find_weights(traced: Traced, roles: Roles, paths: Sequence[str]) -> list[Wei
     return weights
 
 
-def rounded_to_nearest(weight: Weight, spec: Spec, prepack: bool) -> Fp8Array:
+def block_of(weight: Weight, spec: Spec) -> Block:
     if "dot" not in weight.uses:
         # A scale that rows shared would cost a lookup accuracy and save it nothing.
         spec = Spec(spec.dtype, (1, spec.block[1] if spec.block else None), spec.scale_dtype)
-    block = spec.block_for(len(weight.shape), weight.contracting, weight.stacks)
-    last = weight.contracting if prepack else ()
+    return spec.block_for(len(weight.shape), weight.contracting, weight.stacks)
 
-    def quantize(x: Any) -> Fp8Array:
-        return quantize_packed(x, spec.dtype, block, None, spec.scale_dtype, last)
 
-    if not isinstance(weight.value, jax.ShapeDtypeStruct):
-        return quantize(weight.value)
-    abstract = jax.eval_shape(quantize, weight.value)
-    if weight.value.sharding is None:
-        return abstract
-    placed = jax.tree.broadcast(shardings(abstract, weight.value.sharding), abstract)
-    return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), abstract, placed)
+def rounded_to_nearest(weight: Weight, spec: Spec, packed: bool) -> Fp8Array:
+    def rounded(x: Any) -> Fp8Array:
+        return quantize(x, spec.dtype, block=block_of(weight, spec), scale_dtype=spec.scale_dtype)
+
+    if isinstance(weight.value, jax.ShapeDtypeStruct):
+        q = _abstract_like(jax.eval_shape(rounded, weight.value), weight.value)
+    else:
+        q = rounded(weight.value)
+    return prepack(q, weight.contracting) if packed else q
+
+
+def _abstract_like(q: Fp8Array, wide: jax.ShapeDtypeStruct) -> Fp8Array:
+    if wide.sharding is None:
+        return q
+    placed = jax.tree.broadcast(shardings(q, wide.sharding), q)
+    return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), q, placed)
 
 
 def placed_like(array: Any, like: Any) -> jax.Array:
     """On the same devices, and as free to move, so that `jit` takes it for the same argument."""
     is_committed = isinstance(like, jax.Array) and like.committed
-    return jax.device_put(array, like.sharding if is_committed else None)
+    return laid_out(
+        jax.device_put(array, like.sharding if is_committed else None), memory_order(like)
+    )

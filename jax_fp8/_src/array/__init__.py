@@ -1,0 +1,1 @@
+"""`Fp8Array`, the scaled FP8 array."""

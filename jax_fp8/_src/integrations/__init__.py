@@ -1,0 +1,1 @@
+"""What other libraries must be told of `Fp8Array`."""
