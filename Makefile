@@ -59,7 +59,7 @@ test-slow: setup
 	$(PYTEST) -m slow
 
 test-examples: setup $(DEMO_VENV)/.demo
-	DEMO_PYTHON=$(abspath $(DEMO_VENV))/bin/python $(PYTEST) tests/demo_environment.py
+	DEMO_PYTHON=$(abspath $(DEMO_VENV))/bin/python $(PYTEST) -m demo tests/examples
 
 # NNX and Qwix do not import on the newest jax, so their tests also get the last one that they do.
 LIBRARY_JAX = $(abspath $(VENV))/library-jax
@@ -71,7 +71,7 @@ test-libraries: setup
 	  $(shell grep -rlE --include='test_*.py' 'skip."(flax.nnx|qwix)' tests)
 
 test-install: setup
-	$(PYTHON) -m pytest tests/install.py
+	$(PYTHON) -m pytest -m install tests/package
 
 lint: setup
 	ruff check .

@@ -18,7 +18,7 @@ WITH_COMPILER = PYTHONPATH=$(GPU_COMPILER) PATH="$(GPU_COMPILER)/nvidia/cu13/bin
   JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_FP8_CUDA=off
 
 test-gpu-compile: $(GPU_COMPILER)/.installed
-	$(WITH_COMPILER) $(PYTEST) $(addprefix tests/gpu_compile/,products.py experts.py models.py weights.py)
+	$(WITH_COMPILER) $(PYTEST) -m gpu_compile tests/gpu_compile
 
 # NVIDIA's headers and cuBLASLt, which XLA's compiler must not find.
 TOOLKIT = $(abspath $(VENV))/cuda-toolkit
@@ -29,7 +29,7 @@ $(TOOLKIT)/.installed: | setup
 	@touch $@
 
 test-gpu-headers: $(TOOLKIT)/.installed
-	JAX_FP8_TEST_TOOLKIT=$(TOOLKIT)/nvidia/cu13 $(PYTEST) tests/gpu_compile/vendor.py
+	JAX_FP8_TEST_TOOLKIT=$(TOOLKIT)/nvidia/cu13 $(PYTEST) -m gpu_headers tests/gpu_compile
 
 bench-gpu-compile: $(GPU_COMPILER)/.installed
 	$(WITH_COMPILER) $(PYTHON) -m benchmarks.training_memory --gpu H100
@@ -43,9 +43,7 @@ setup-gpu: setup
 # Most of the time goes to compiling, so many processes share the GPU.
 test-gpu: setup-gpu
 	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
-	  $(PYTEST) --maxprocesses=16 --dist=worksteal -m "" \
-	  $(addprefix tests/cuda/test_cuda_,gemm.py cublaslt.py epilogue.py quantize.py reduce.py) \
-	  tests/test_default_*.py tests/test_gemm_*.py tests/test_reduce.py tests/test_quantize.py
+	  $(PYTEST) --maxprocesses=16 --dist=worksteal -m on_gpu tests/cuda tests/primitives tests/ops
 
 # Training runs as a user's would: on the kernels that `tune` chose, if it has run.
 bench-gpu: setup-gpu

@@ -23,8 +23,8 @@ from benchmarks.gpu_timing import (
     speeds,
     start,
 )
-from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
+from jax_fp8._src.native import cuda
 
 COPIES = 16
 ROWS, TILES, BLOCKS = (1, None), (1, 128), (128, 128)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 import jax_fp8 as fp8
 from benchmarks.gpu_timing import Timed, normal, over, own_kernels, print_table, speeds, start
-from jax_fp8.tuning.steps import relative_error
+from jax_fp8._src.cuda_tuning.steps import relative_error
 
 EXPERTS = 64, 2048, 1408
 HEADS, KV_HEADS, DEPTH = 32, 8, 128

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.timing import interleaved
-from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
+from jax_fp8._src.native import cuda
 
 ROUNDS = 9
 _QUEUED = 4

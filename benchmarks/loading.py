@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 import jax_fp8 as fp8
 from benchmarks.memory import MIB, peak_growth
 from benchmarks.timing import copy_jax, interleaved, print_table, rotated
-from jax_fp8.blocks import grid_shape
-from jax_fp8.formats import BF16, E4M3FN
+from jax_fp8._src.core.blocks import grid_shape
+from jax_fp8._src.core.formats import BF16, E4M3FN
 
 BLOCK = (128, 128)
 SHARDS = 4

@@ -10,7 +10,7 @@ import torch
 
 import jax_fp8 as fp8
 from benchmarks.timing import copy_jax, rotated
-from jax_fp8.recipes import NAMED
+from jax_fp8._src.core.recipes import NAMED
 
 Case = Callable[[], Any]
 # Holds a weight's copies, and makes a case for given activations.

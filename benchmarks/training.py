@@ -12,7 +12,7 @@ import qwix
 
 import jax_fp8 as fp8
 from benchmarks.timing import interleaved, print_table
-from jax_fp8.recipes import NAMED
+from jax_fp8._src.core.recipes import NAMED
 
 TOKENS, WIDTH, HIDDEN = 2048, 2048, 8192
 Loss = Callable[[Any, jax.Array], jax.Array]

@@ -13,7 +13,7 @@ from benchmarks.timing import print_table
 from benchmarks.training import saved_bytes, with_qwix
 from examples import train
 from examples.train_model import Dense, Transformer
-from tests.gpu_compile.compiler import GPUS, devices
+from tests.support.gpu_compiler import GPUS, devices
 
 PLANS = {
     "the example": train.Plan(Transformer()),

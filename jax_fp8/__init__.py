@@ -5,25 +5,25 @@ from importlib import metadata as _metadata
 from jax_fp8 import _requirements, ffi  # noqa: F401
 from jax_fp8._src.array import serialization as _serialization
 from jax_fp8._src.array.fp8_array import Fp8Array
+from jax_fp8._src.checkpoints import load, save
 from jax_fp8._src.core import jax_internals as _jax_internals
 from jax_fp8._src.core.errors import RewriteError
+from jax_fp8._src.core.recipes import Recipe, Spec
 from jax_fp8._src.explain.api import explain
 from jax_fp8._src.explain.report import Report
 from jax_fp8._src.integrations import flax as _flax
+from jax_fp8._src.ops.attention import dot_product_attention
+from jax_fp8._src.ops.caches import quantize_cache
+from jax_fp8._src.ops.joining import concatenate, split, stack
+from jax_fp8._src.ops.products import dot, dot_general, einsum, matmul, ragged_dot
+from jax_fp8._src.ops.quantization import convert, prepack, quantize
+from jax_fp8._src.ops.reductions import absmax, max, min, minmax, sum
+from jax_fp8._src.ops.sharding import shardings
 from jax_fp8._src.quantizing.choosing import Candidate
 from jax_fp8._src.quantizing.comparison import Comparison, compare
 from jax_fp8._src.quantizing.params import quantize_params
 from jax_fp8._src.quantizing.upgrading import upgrade
-from jax_fp8.checkpoints import load, save
-from jax_fp8.ops.attention import dot_product_attention
-from jax_fp8.ops.caches import quantize_cache
-from jax_fp8.ops.joining import concatenate, split, stack
-from jax_fp8.ops.products import dot, dot_general, einsum, matmul, ragged_dot
-from jax_fp8.ops.quantization import convert, prepack, quantize
-from jax_fp8.ops.reductions import absmax, max, min, minmax, sum
-from jax_fp8.ops.sharding import shardings
-from jax_fp8.recipes import Recipe, Spec
-from jax_fp8.rewriter.api import autocast, rewrite
+from jax_fp8._src.rewrite.api import autocast, rewrite
 
 __version__ = _metadata.version("jax_fp8")
 

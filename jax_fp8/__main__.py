@@ -15,9 +15,10 @@ import jax
 import numpy as np
 
 import jax_fp8 as fp8
-from jax_fp8 import _native, cuda
-from jax_fp8.formats import BF16, E4M3FN, E5M2, F32
-from jax_fp8.tuning import advice, command
+from jax_fp8 import _native
+from jax_fp8._src.core.formats import BF16, E4M3FN, E5M2, F32
+from jax_fp8._src.cuda_tuning import advice, command
+from jax_fp8._src.native import cuda
 
 
 def _integers(dtype: np.dtype, *shape: int) -> np.ndarray:

@@ -1,50 +1,43 @@
 """The XLA FFI targets, for direct use with `jax.ffi.ffi_call`. docs/ffi.md is their contract."""
 
-import os
-from collections.abc import Sequence
+from jax_fp8._src.native.request import Request
+from jax_fp8._src.native.targets import (
+    ATTENTION,
+    GEMM,
+    MAX_CONDITION_STEPS,
+    MAX_CONSTANTS,
+    MAX_RANK,
+    MAX_RESULTS,
+    MAX_SCORE_SIDES,
+    MAX_SCORE_STEPS,
+    MAX_SIDES,
+    MAX_STEPS,
+    QUANTIZE,
+    REDUCE,
+    TARGETS,
+    VERSION,
+    WRITE,
+    int_array,
+    register,
+)
 
-import jax
-import numpy as np
-
-from jax_fp8 import _native, cuda
-from jax_fp8.request import Request as Request
-
-GEMM = "jax_fp8_gemm"
-REDUCE = "jax_fp8_reduce"
-QUANTIZE = "jax_fp8_quantize"
-ATTENTION = "jax_fp8_attention"
-WRITE = "jax_fp8_write"
-TARGETS = (GEMM, REDUCE, QUANTIZE, ATTENTION, WRITE)
-
-VERSION: int = _native.CONTRACT_VERSION
-MAX_RANK: int = _native.MAX_RANK
-MAX_STEPS: int = _native.MAX_STEPS
-MAX_SIDES: int = _native.MAX_SIDES
-MAX_CONSTANTS: int = _native.MAX_CONSTANTS
-MAX_RESULTS: int = _native.MAX_RESULTS
-MAX_SCORE_STEPS: int = _native.MAX_SCORE_STEPS
-MAX_SCORE_SIDES: int = _native.MAX_SCORE_SIDES
-MAX_CONDITION_STEPS: int = _native.MAX_CONDITION_STEPS
-
-_registered = False
-
-
-def register() -> None:
-    """Registers the targets with XLA. Importing `jax_fp8` does this."""
-    global _registered
-    if _registered:
-        return
-    if level := os.environ.get("JAX_FP8_CPU_ISA"):
-        try:
-            _native.select_cpu_level(level)
-        except ValueError as error:
-            raise ValueError(f"JAX_FP8_CPU_ISA: {error}") from None
-    for name, handler in _native.cpu_handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    cuda.register()
-    _registered = True
-
-
-def int_array(values: Sequence[int | None]) -> np.ndarray:
-    """An attribute of axes or block sizes. None, a whole axis, becomes 0."""
-    return np.array([value or 0 for value in values], np.int64)
+__all__ = [
+    "ATTENTION",
+    "GEMM",
+    "MAX_CONDITION_STEPS",
+    "MAX_CONSTANTS",
+    "MAX_RANK",
+    "MAX_RESULTS",
+    "MAX_SCORE_SIDES",
+    "MAX_SCORE_STEPS",
+    "MAX_SIDES",
+    "MAX_STEPS",
+    "QUANTIZE",
+    "REDUCE",
+    "TARGETS",
+    "VERSION",
+    "WRITE",
+    "Request",
+    "int_array",
+    "register",
+]

@@ -7,9 +7,10 @@ from jax.sharding import AxisType
 
 from jax_fp8 import _native
 
-pytest_plugins = ["tests.lowerings"]
+pytest_plugins = ["tests.support.lowerings"]
 
 ON_GPU = os.environ.get("JAX_FP8_TEST_GPU") == "1"
+OWN_ENVIRONMENT = ("gpu_compile", "gpu_headers", "demo", "install")
 
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile(
@@ -27,6 +28,14 @@ def pytest_sessionstart(session):
         pytest.exit("JAX_FP8_TEST_GPU=1, but JAX found no GPU", returncode=1)
     if not ON_GPU:
         jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A suite that needs an environment of its own runs only if `-m` names it."""
+    unasked = {name for name in OWN_ENVIRONMENT if name not in config.option.markexpr}
+    left_out = {item for item in items if unasked & {mark.name for mark in item.iter_markers()}}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def _levels():

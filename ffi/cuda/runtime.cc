@@ -82,7 +82,7 @@ Runtime::Runtime(Settings settings)
 
 std::shared_ptr<Runtime> Runtime::installed() {
   const std::lock_guard lock(installed_mutex);
-  if (!installed_runtime) throw std::runtime_error("jax_fp8.cuda.register() has not been called");
+  if (!installed_runtime) throw std::runtime_error("jax_fp8.ffi.register() has not been called");
   return installed_runtime;
 }
 

@@ -7,9 +7,8 @@ import pytest
 from jax import lax
 
 import jax_fp8 as fp8
-from tests.accuracy import models
-from tests.accuracy.models import in_fp8, weights
-from tests.support import bits, calls, f64, normal, run_on_kernels
+from tests.support import bits, calls, f64, models, normal, run_on_kernels
+from tests.support.models import in_fp8, weights
 
 D, V = 32, 100
 

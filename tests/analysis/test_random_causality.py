@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.analysis.causal_models import INPUTS, D, T, random_model
 from tests.support import bits, launches, normal
-from tests.test_causality import KEEP_TOKENS_APART
+from tests.support.causal_models import INPUTS, D, T, random_model
+from tests.support.recipes import KEEP_TOKENS_APART
 
 SEEDS = int(os.environ.get("JAX_FP8_TEST_SEEDS", "40"))
 FIRST_CHANGED = 30

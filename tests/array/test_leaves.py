@@ -11,7 +11,6 @@ from jax.sharding import AxisType, NamedSharding
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
-from tests.optional import import_or_skip
 from tests.support import (
     BF16,
     E4M3FN,
@@ -27,6 +26,7 @@ from tests.support import (
     random_fp8,
     run_on_kernels,
 )
+from tests.support.optional import import_or_skip
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WRONG_SCALES = "wrong scales.*jax_fp8.concatenate"

@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
-from tests.array import stored_model as model
-from tests.optional import import_or_skip
 from tests.support import BF16, dequantized, random_fp8, run_on_kernels
+from tests.support import stored_model as model
+from tests.support.optional import import_or_skip
 
 STORED, RECIPE = Path(__file__).parent / "stored", model.recipe(fp8)
 ABSTRACT = jax.eval_shape(model.weights)

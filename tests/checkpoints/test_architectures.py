@@ -11,9 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints.architectures import EXPERTS, KEEP_NAMES
-from tests.optional import import_or_skip
+from jax_fp8._src.checkpoints.architectures import EXPERTS, KEEP_NAMES
 from tests.support import E4M3FN, f64
+from tests.support.optional import import_or_skip
 
 torch = import_or_skip("torch")
 transformers = import_or_skip("transformers")

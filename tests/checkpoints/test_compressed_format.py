@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import INDEX, codes, quantization, scales
 from tests.support import E8M0, FP8, f64, lying, random_fp8
+from tests.support.checkpoint_files import INDEX, codes, quantization, scales
 
 CONFIG = {"model_type": "llama", "dtype": "float32", "note": "naïve"}
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import quantization, write
-from tests.optional import import_or_skip
 from tests.support import BF16, assert_product, bits, normal
+from tests.support.checkpoint_files import quantization, write
+from tests.support.optional import import_or_skip
 
 torch = import_or_skip("torch")
 save_file = import_or_skip("safetensors.torch").save_file

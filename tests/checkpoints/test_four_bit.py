@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import (
+from tests.support import BF16, E4M3FN, E8M0, F32, assert_product, bits, f64, launches, normal
+from tests.support.checkpoint_files import (
     advice,
     assert_same,
     assert_values,
@@ -19,7 +20,6 @@ from tests.checkpoints.files import (
     with_header,
     write,
 )
-from tests.support import BF16, E4M3FN, E8M0, F32, assert_product, bits, f64, launches, normal
 
 N, K = 24, 96
 FP4_GROUP = {"weights": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import exponents, fp4, quantization, write
-from tests.optional import import_or_skip
+from tests.support.checkpoint_files import exponents, fp4, quantization, write
+from tests.support.optional import import_or_skip
 
 torch = import_or_skip("torch")
 save_file = import_or_skip("safetensors.torch").save_file

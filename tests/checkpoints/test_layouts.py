@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import (
+from tests.support import BF16, assert_product, normal
+from tests.support.checkpoint_files import (
     advice,
     assert_same,
     assert_values,
@@ -16,7 +17,6 @@ from tests.checkpoints.files import (
     scales,
     write,
 )
-from tests.support import BF16, assert_product, normal
 
 BLOCKS = quantization(weight_block_size=[128, 128])
 EXPERTS = "experts.down_proj"

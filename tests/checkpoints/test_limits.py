@@ -9,8 +9,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints import json_files, limits
-from tests.checkpoints.files import (
+from jax_fp8._src.checkpoints import json_files, limits
+from tests.support import run_python
+from tests.support.checkpoint_files import (
     INDEX,
     assert_same,
     codes,
@@ -19,7 +20,6 @@ from tests.checkpoints.files import (
     with_header,
     write,
 )
-from tests.support import run_python
 
 WEIGHT, SCALE = codes(2, 2), scales()
 

@@ -5,7 +5,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import (
+from tests.support import BF16, E8M0, F16
+from tests.support.checkpoint_files import (
     advice,
     as_bytes,
     assert_same,
@@ -17,7 +18,6 @@ from tests.checkpoints.files import (
     with_header,
     write,
 )
-from tests.support import BF16, E8M0, F16
 
 HEADER = "_quantization_metadata"
 SCALED = {"a.weight": codes(8, 8), "a.weight_scale": scales(), "norm.weight": scales(8)}

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import (
+from tests.support import BF16, E4M3FN, E8M0, F16, F32
+from tests.support.checkpoint_files import (
     advice,
     as_bytes,
     assert_same,
@@ -18,7 +19,6 @@ from tests.checkpoints.files import (
     with_header,
     write,
 )
-from tests.support import BF16, E4M3FN, E8M0, F16, F32
 
 W = codes(256, 256)
 

@@ -9,9 +9,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints import container
-from tests.checkpoints.files import assert_same, codes, quantization, scales, write
+from jax_fp8._src.checkpoints import container
 from tests.support import assert_product, f64, lying, normal, random_fp8
+from tests.support.checkpoint_files import assert_same, codes, quantization, scales, write
 
 P = jax.P
 pytestmark = pytest.mark.skipif("jax.device_count() < 4", reason="needs four devices")

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints import container, drafts, shards
-from tests.checkpoints.files import assert_same, scales, write
+from jax_fp8._src.checkpoints import container, drafts, shards
 from tests.support import random_fp8, run_python
+from tests.support.checkpoint_files import assert_same, scales, write
 
 
 def version(number):

@@ -15,8 +15,6 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import assert_same, codes, quantization, scales
-from tests.optional import import_or_skip
 from tests.support import (
     BF16,
     E4M3FN,
@@ -32,6 +30,8 @@ from tests.support import (
     normal,
     random_fp8,
 )
+from tests.support.checkpoint_files import assert_same, codes, quantization, scales
+from tests.support.optional import import_or_skip
 
 STORED = Path(__file__).parent / "stored"
 

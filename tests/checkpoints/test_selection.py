@@ -3,8 +3,8 @@
 import pytest
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints import container
-from tests.checkpoints.files import assert_same, codes, scales, write
+from jax_fp8._src.checkpoints import container
+from tests.support.checkpoint_files import assert_same, codes, scales, write
 
 TENSORS = {
     "layers.0.up.weight": codes(4, 4),

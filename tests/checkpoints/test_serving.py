@@ -10,7 +10,7 @@ import pytest
 import jax_fp8 as fp8
 from examples import quantizing
 from examples.llama_model import Config, empty_cache, forward, random_tensors
-from tests.optional import import_or_skip
+from tests.support.optional import import_or_skip
 
 torch = import_or_skip("torch")
 transformers = import_or_skip("transformers")

@@ -15,8 +15,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints import container, loading
-from tests.checkpoints.files import INDEX, assert_same, blocked, codes, scales, write
+from jax_fp8._src.checkpoints import container, loading
+from tests.support.checkpoint_files import INDEX, assert_same, blocked, codes, scales, write
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 COMMIT = "a" * 40
@@ -109,11 +109,11 @@ def test_cache_folder_of_links(snapshot, expected):
 
 def test_cached_name_offline_without_torch(snapshot, tmp_path):
     program = (
-        "import sys, jax_fp8.checkpoints\n"
+        "import sys, jax_fp8\n"
         "assert not {'safetensors', 'huggingface_hub', 'tqdm'} & set(sys.modules)\n"
         "sys.modules['torch'] = None\n"
-        "print(jax_fp8.checkpoints.load('owner/model')['a.weight'].block)\n"
-        "jax_fp8.checkpoints.load('owner/absent')\n"
+        "print(jax_fp8.load('owner/model')['a.weight'].block)\n"
+        "jax_fp8.load('owner/absent')\n"
     )
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)

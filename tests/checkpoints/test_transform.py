@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from tests.checkpoints.files import assert_same, blocked, scales, write
 from tests.support import normal
+from tests.support.checkpoint_files import assert_same, blocked, scales, write
 
 
 def by_rows(name, array):

@@ -14,10 +14,10 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
-from jax_fp8.checkpoints import container
-from tests.checkpoints.files import advice, assert_same, codes, scales, write
-from tests.optional import import_or_skip
+from jax_fp8._src.checkpoints import container
 from tests.support import BF16, E4M3FN, F32, f64, lying, normal, random_fp8
+from tests.support.checkpoint_files import advice, assert_same, codes, scales, write
+from tests.support.optional import import_or_skip
 
 STORED = Path(__file__).parent / "stored"
 

@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
-from tests.cuda.device_model import Model, build
+from jax_fp8._src.native import cuda
+from tests.support.device_model import Model, build
 
 
 @pytest.fixture(scope="session")

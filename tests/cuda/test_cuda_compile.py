@@ -7,27 +7,26 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 from jax_fp8._native import cuda as backend
-from jax_fp8.tuning.trials import TRIALS
-from tests.cuda.cases import (
+from jax_fp8._src.cuda_tuning.trials import TRIALS
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     E4M3UZ,
     E5M2,
     E8M0,
+    EXACT_STEPS,
     F16,
     F32,
+    INEXACT_STEPS,
     Case,
-    Operand,
     gemm_case,
-    grid_shape,
     quantize_case,
     reduce_case,
 )
-from tests.cuda.test_cuda_epilogue import EXACT_STEPS, INEXACT_STEPS
+from tests.support.cuda_shapes import BLOCKS, ROWS, TILES, experts, linear, side
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
-ROWS, TILES, BLOCKS = (1, 0), (1, 128), (128, 128)
 MULTIPROCESSORS = {80: 108, 89: 128, 90: 132, 100: 148}
 GELU = {
     "epilogue": "add acc s0; mul v0 c0; erf v1; add v2 c1; mul v0 v3; mul v4 c2; out v5; absmax v5",
@@ -35,21 +34,6 @@ GELU = {
     "sides": [Spec((7168,), BF16)],
     "results": [E4M3, F32],
 }
-
-
-def side(axes, shape, dtype, block=None, scale_dtype=F32):
-    scale = block and Spec(grid_shape(shape, block), scale_dtype)
-    return Operand(axes, Spec(shape, dtype), scale, block)
-
-
-def linear(m, n, lhs, rhs, **others):
-    lhs, rhs = side("mk", (m, 4096), *lhs), side("nk", (n, 4096), *rhs)
-    return gemm_case(lhs, rhs, **{"results": [BF16], **others})
-
-
-def experts(m, lhs):
-    rhs = side("gnk", (64, 1408, 2048), E4M3, (1, 128, 128))
-    return gemm_case(side("mk", (m, 2048), *lhs), rhs, group_sizes=[0] * 64, results=[BF16])
 
 
 def every_step():

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
-from jax_fp8.primitives.device import Device
-from tests.cuda.cases import (
+from jax_fp8._src.native import cuda
+from jax_fp8._src.primitives.device import Device
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     E4M3UZ,
@@ -25,6 +25,8 @@ from tests.cuda.cases import (
     operand,
     product,
 )
+
+pytestmark = pytest.mark.on_gpu
 
 ON_GPU = os.environ.get("JAX_FP8_TEST_GPU") == "1"
 on_the_model = pytest.mark.skipif(ON_GPU, reason="it changes the model")

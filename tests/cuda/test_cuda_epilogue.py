@@ -1,20 +1,20 @@
 """The generated epilogue: each step, each kind of side operand, and each kind of result."""
 
-import math
-
 import numpy as np
 import pytest
 
-from tests.cuda.cases import (
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     E4M3UZ,
     E5M2,
     E5M2UZ,
     E8M0,
+    EXACT_STEPS,
     F16,
     F32,
     FP8,
+    INEXACT_STEPS,
     assert_same,
     every_code,
     f64,
@@ -23,36 +23,7 @@ from tests.cuda.cases import (
     product,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-EXACT_STEPS = {
-    "add s0 s1": np.add,
-    "sub s0 s1": np.subtract,
-    "mul s0 s1": np.multiply,
-    "div s0 s1": np.divide,
-    "max s0 s1": np.maximum,
-    "min s0 s1": np.minimum,
-    "eq s0 s1": np.equal,
-    "ne s0 s1": np.not_equal,
-    "lt s0 s1": np.less,
-    "le s0 s1": np.less_equal,
-    "select s0 s1 acc": lambda a, b: np.where(a != 0, b, 0),
-    "neg s0": lambda a, b: -a,
-    "abs s0": lambda a, b: np.abs(a),
-    "sqrt s0": lambda a, b: np.sqrt(a),
-}
-INEXACT_STEPS = {
-    "pow s0 s1": np.power,
-    "exp s0": lambda a, b: np.exp(a),
-    "expm1 s0": lambda a, b: np.expm1(a),
-    "log s0": lambda a, b: np.log(a),
-    "log1p s0": lambda a, b: np.log1p(a),
-    "tanh s0": lambda a, b: np.tanh(a),
-    "logistic s0": lambda a, b: 1 / (1 + np.exp(-a)),
-    "erf s0": lambda a, b: np.vectorize(math.erf)(a),
-    "erfc s0": lambda a, b: np.vectorize(math.erfc)(a),
-    "rsqrt s0": lambda a, b: 1 / np.sqrt(a),
-}
+pytestmark = [pytest.mark.on_gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def apply(run, epilogue, sides, results):

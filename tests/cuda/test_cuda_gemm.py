@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.cases import (
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     E4M3UZ,
@@ -20,6 +20,8 @@ from tests.cuda.cases import (
     operand,
     product,
 )
+
+pytestmark = pytest.mark.on_gpu
 
 ROWS, TILES, BLOCKS = (1, 0), (1, 128), (128, 128)
 PROMOTED = {"precision": "HIGHEST"}

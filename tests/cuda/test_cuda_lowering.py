@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from jax_fp8 import cuda, ffi
-from tests.cuda.cases import BF16, E4M3, F32, operand
+from jax_fp8 import ffi
+from jax_fp8._src.native import cuda
+from tests.support.cuda_cases import BF16, E4M3, F32, operand
 
 X = operand("mk", (64, 256), BF16).data
 SIZES = np.array([40, 0, 7], np.int32)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.cuda.cases import E4M3, gemm_case, operand, product
+from tests.support.cuda_cases import E4M3, gemm_case, operand, product
 
 # "blocks" and "tiles" are `wgmma` too: with block scales, and with many short tiles.
 SHAPES = {

@@ -4,8 +4,17 @@ import pytest
 from jax import ShapeDtypeStruct as Spec
 
 from jax_fp8._native import cuda as backend
-from tests.cuda.cases import BF16, E4M3, E4M3UZ, E8M0, F32, gemm_case, quantize_case, reduce_case
-from tests.cuda.test_cuda_compile import BLOCKS, ROWS, TILES, experts, linear, side
+from tests.support.cuda_cases import (
+    BF16,
+    E4M3,
+    E4M3UZ,
+    E8M0,
+    F32,
+    gemm_case,
+    quantize_case,
+    reduce_case,
+)
+from tests.support.cuda_shapes import BLOCKS, ROWS, TILES, experts, linear, side
 
 
 def plan(case):

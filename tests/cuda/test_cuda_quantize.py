@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_fp8 import ffi
-from tests.cuda.cases import (
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     E4M3UZ,
@@ -24,7 +24,7 @@ from tests.cuda.cases import (
     reduce_blocks,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.on_gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 NAN_CODES = {E4M3: 0x7F, E5M2: 0x7E, E4M3UZ: 0x80, E5M2UZ: 0x80}
 

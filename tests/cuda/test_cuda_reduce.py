@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.cases import (
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     E4M3UZ,
@@ -16,6 +16,8 @@ from tests.cuda.cases import (
     reduce_blocks,
     reduce_case,
 )
+
+pytestmark = pytest.mark.on_gpu
 
 
 def expected_results(x, op, block):

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 import pytest
 
-from jax_fp8 import cuda
 from jax_fp8._native import cuda as backend
-from tests.cuda.cases import (
+from jax_fp8._src.native import cuda
+from tests.support import run_python
+from tests.support.cuda_cases import (
     BF16,
     E4M3,
     F32,
@@ -23,8 +24,7 @@ from tests.cuda.cases import (
     quantize_case,
     reduce_case,
 )
-from tests.cuda.device_model import COMPILER
-from tests.support import run_python
+from tests.support.device_model import COMPILER
 
 LHS, RHS = operand("mk", (2, 32), E4M3, (0, 0)), operand("nk", (8, 32), E4M3, (1, 0))
 SMALL = gemm_case(LHS, RHS)
@@ -203,7 +203,8 @@ def test_the_nvrtc_that_jax_loaded_is_used(model, tmp_path):
     subprocess.run(command, input=source, text=True, check=True)
     script = (
         f"import ctypes, jax_fp8; ctypes.CDLL({str(loaded)!r})\n"
-        f"jax_fp8.cuda.configure({model.path!r}); print(jax_fp8.cuda.status())"
+        "from jax_fp8._src.native import cuda\n"
+        f"cuda.configure({model.path!r}); print(cuda.status())"
     )
     assert "NVRTC 12.9" in run_python("-c", script).stdout
 

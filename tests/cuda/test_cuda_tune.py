@@ -11,15 +11,23 @@ import jax
 import pytest
 
 import jax_fp8 as fp8
-from jax_fp8 import cuda, verdict
 from jax_fp8.__main__ import main
 from jax_fp8._native import cuda as backend
+from jax_fp8._src.cuda_tuning import advice, command
+from jax_fp8._src.cuda_tuning.process import Child
+from jax_fp8._src.cuda_tuning.steps import Decoding, Sizes, Training
+from jax_fp8._src.cuda_tuning.trials import (
+    BLOCKS,
+    ROWS,
+    TILES,
+    TRIALS,
+    Product,
+    Quantization,
+    Reduction,
+)
 from jax_fp8._src.explain import runners
-from jax_fp8.tuning import advice, command
-from jax_fp8.tuning.process import Child
-from jax_fp8.tuning.steps import Decoding, Sizes, Training
-from jax_fp8.tuning.trials import BLOCKS, ROWS, TILES, TRIALS, Product, Quantization, Reduction
-from jax_fp8.verdict import Finding, Verdict
+from jax_fp8._src.native import cuda, verdict
+from jax_fp8._src.native.verdict import Finding, Verdict
 from tests.support import BF16, E4M3FN, F32
 
 MMA = Product("mma", (5,), None, ROWS, n=16, k=64)

@@ -6,10 +6,10 @@ import sys
 
 import jax
 
-from jax_fp8 import cuda
-from jax_fp8.primitives.device import Device
-from jax_fp8.tuning import child
-from tests.cuda.device_model import Model
+from jax_fp8._src.cuda_tuning import child
+from jax_fp8._src.native import cuda
+from jax_fp8._src.primitives.device import Device
+from tests.support.device_model import Model
 
 # More than any of the tests' kernels takes, unless it is made slow.
 XLA_TICKS = 2_000_000

@@ -6,7 +6,7 @@ from jax_fp8._src.analysis.operands import Reading
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.program import floating, nearby
 from jax_fp8._src.ir.traits import CONVOLUTION, MOVES, Trait, having
-from jax_fp8.primitives.contraction import LHS, RHS
+from jax_fp8._src.primitives.contraction import LHS, RHS
 
 # Moves, an adapter's scale, and dropout.
 _LINEAR = MOVES | having(Trait.SCALES)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from jax_fp8 import compat
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.blocks import removed
+from jax_fp8._src.core.formats import is_wide
+from jax_fp8._src.core.primitive_moves import MOVEMENTS, data_count, move_lineage
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.windows import is_write, window_shape
-from jax_fp8.blocks import removed
-from jax_fp8.cache_form import CacheForm
-from jax_fp8.formats import is_wide
-from jax_fp8.movement import MOVEMENTS, data_count, move_lineage
+from jax_fp8._src.primitives.cache_form import CacheForm
 
 
 def form_after(

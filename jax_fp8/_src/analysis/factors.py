@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax_fp8._src.ir.arguments import size_of
+from jax_fp8._src.core.blocks import Shape, inverse, permuted
+from jax_fp8._src.ir.arguments import counted_size
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.traits import ALL_DOTS, SCALED_DOTS
-from jax_fp8.blocks import Shape, inverse, permuted
-from jax_fp8.primitives.contraction import LHS, RHS, Contraction
-from jax_fp8.primitives.row_groups import ALONG_ROWS
+from jax_fp8._src.primitives.contraction import LHS, RHS, Contraction
+from jax_fp8._src.primitives.row_groups import ALONG_ROWS
 
 
 class Factors(NamedTuple):
@@ -32,15 +32,15 @@ class Factors(NamedTuple):
         return permuted(self.stored[side], self.contraction.batch[side])
 
     def depth(self) -> int:
-        return size_of(permuted(self.operands[LHS].shape, self.contracted(LHS)))
+        return counted_size(permuted(self.operands[LHS].shape, self.contracted(LHS)))
 
     def width(self, side: int) -> int:
         """An operand's rows or columns."""
-        return size_of(permuted(self.operands[side].shape, self.free(side)))
+        return counted_size(permuted(self.operands[side].shape, self.free(side)))
 
     def sizes(self) -> tuple[int, ...]:
         """The same for a product and for the two products of its gradient."""
-        batch = size_of(permuted(self.operands[LHS].shape, self.batch(LHS)))
+        batch = counted_size(permuted(self.operands[LHS].shape, self.batch(LHS)))
         return (batch, *sorted((self.width(LHS), self.depth(), self.width(RHS))))
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from jax_fp8._src.analysis.operands import Reading
 from jax_fp8._src.analysis.token_axes import has_features
 from jax_fp8._src.analysis.uses import Uses
-from jax_fp8._src.ir.arguments import Source, size_of
+from jax_fp8._src.core.blocks import other_axes, permuted
+from jax_fp8._src.ir.arguments import Source, counted_size
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.program import floating, nearby
 from jax_fp8._src.ir.traits import ALL_DOTS, CONVOLUTION, MOVES, Trait, having
-from jax_fp8.blocks import other_axes, permuted
 
 # Fewer rows are a table of segments or of types. Any language model has at least the larger count.
 _SMALLEST_VOCABULARY, _LARGE_VOCABULARY = 8, 1 << 14
@@ -28,8 +28,8 @@ def find_heads(reading: Reading, uses: Mapping[Source, Uses]) -> set[Node]:
     vocabularies, vectors = set(), set()
     for table, axes in tables.items():
         rows = permuted(table.shape, other_axes(len(table.shape), axes))
-        vocabularies |= {n for n in rows if size_of([n]) >= _SMALLEST_VOCABULARY}
-        vectors.add(size_of(permuted(table.shape, axes)))
+        vocabularies |= {n for n in rows if counted_size([n]) >= _SMALLEST_VOCABULARY}
+        vectors.add(counted_size(permuted(table.shape, axes)))
 
     layers = {
         node: each

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jax_fp8._src.analysis import origins, token_axes
+from jax_fp8._src.analysis import token_axes, weight_flow
 from jax_fp8._src.analysis.factors import (
     Factors,
     factors_of,
@@ -12,17 +12,17 @@ from jax_fp8._src.analysis.factors import (
     looks_up,
     stored_axes,
 )
-from jax_fp8._src.analysis.origins import Origin, View
 from jax_fp8._src.analysis.sides import Choice, Evidence, contracts_last_axis, sources_of
 from jax_fp8._src.analysis.token_axes import Axes, Kind, has_features
+from jax_fp8._src.analysis.weight_flow import Origin, View
+from jax_fp8._src.core.blocks import permuted
+from jax_fp8._src.core.formats import is_floating, is_fp8
 from jax_fp8._src.ir.equations import has_dots, inner_equations
 from jax_fp8._src.ir.graph import Body, Node, Var
 from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.propagate import Transfer, propagate
 from jax_fp8._src.ir.traits import CONVOLUTION, MOVES, PRODUCTS
-from jax_fp8.blocks import permuted
-from jax_fp8.formats import is_floating, is_fp8
-from jax_fp8.primitives.contraction import LHS, RHS
+from jax_fp8._src.primitives.contraction import LHS, RHS
 
 
 class Operands(NamedTuple):
@@ -155,7 +155,7 @@ class _Pass(Transfer[Origin]):
         if source is None:
             return Origin(token_axes.by_convention(var.shape))
         # An Fp8Array's data may lie in another order, and gets its axes as it is dequantized.
-        return origins.of_source(source)
+        return weight_flow.of_source(source)
 
     def step(self, node: Node, inputs: Sequence[Origin]) -> Sequence[Origin]:
         if node.name in PRODUCTS:
@@ -170,7 +170,7 @@ class _Pass(Transfer[Origin]):
         elif node.params and has_dots(inner_equations(node.eqn)):
             results = [_activation(token_axes.by_convention(var.shape)) for var in node.outputs]
         else:
-            results = [origins.after_step(node, inputs, var) for var in node.outputs]
+            results = [weight_flow.after_step(node, inputs, var) for var in node.outputs]
         if node in self._program.backward and node.name not in MOVES:
             # A gradient may be added to a weight, which does not make that an activation.
             return [Origin(each.axes) for each in results]
@@ -189,7 +189,9 @@ class _Pass(Transfer[Origin]):
             if len(kinds := _result_axes(operands)) == len(shape):
                 axes = token_axes.of_shape(shape, kinds)
             if operands.choice.has_no_data:
-                return [Origin(axes, origins.altered(node, given, len(axes)))] * len(node.outputs)
+                return [Origin(axes, weight_flow.altered(node, given, len(axes)))] * len(
+                    node.outputs
+                )
         return [
             _activation(axes if var.shape == shape else token_axes.by_convention(var.shape))
             for var in node.outputs
@@ -198,7 +200,7 @@ class _Pass(Transfer[Origin]):
     def _lookup(self, node: Node, inputs: Sequence[Origin]) -> Origin:
         shape, source = node.output.shape, inputs[0].views[0].source
         if not is_floating(node.output.dtype):
-            return origins.after_step(node, inputs, node.output)
+            return weight_flow.after_step(node, inputs, node.output)
         is_table = source.is_held or source.is_declared
         if node.name == "gather" and is_table and long_window_axes(node):
             offsets = node.params["dimension_numbers"].offset_dims

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from jax_fp8 import compat
 from jax_fp8._src.analysis.adapters import find_adapters
-from jax_fp8._src.analysis.attention import find_attention
+from jax_fp8._src.analysis.attention_inputs import find_attention
 from jax_fp8._src.analysis.heads import find_heads
 from jax_fp8._src.analysis.operands import Operands, Reading
 from jax_fp8._src.analysis.routers import find_routers
 from jax_fp8._src.analysis.uses import Uses
-from jax_fp8._src.ir.arguments import Source, size_of
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.precision import precision_name
+from jax_fp8._src.ir.arguments import Source, counted_size
 from jax_fp8._src.ir.graph import Node
-from jax_fp8.precision import precision_name
 
 # With fewer inputs a weight's scales take back most of what FP8 saves, and no long sum averages
 # its errors out.
@@ -89,7 +89,7 @@ def _of_weight(each: Operands) -> str:
         return NO_DATA
     if not each.weights:
         return NO_PARAMETER
-    largest_first = sorted(each.weights, key=lambda view: -size_of(view.source.shape))
+    largest_first = sorted(each.weights, key=lambda view: -counted_size(view.source.shape))
     if step := next(filter(None, (view.altered_by for view in largest_first)), None):
         return comes_between(step)
     is_symbolic = compat.is_symbolic(each.factors.shape(each.side))

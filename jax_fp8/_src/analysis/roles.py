@@ -17,7 +17,7 @@ from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.program import Program, floating, nearby
 from jax_fp8._src.ir.traits import Trait, having
-from jax_fp8.primitives.contraction import LHS, RHS
+from jax_fp8._src.primitives.contraction import LHS, RHS
 
 _TRANSCENDENTAL = having(Trait.TRANSCENDENTAL)
 _KEEP_STATE = having(Trait.MOVES | Trait.WRITES) - {"gather"} | {"fp8_dequantize"}

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from jax_fp8._src.analysis.factors import long_window_axes
 from jax_fp8._src.analysis.operands import Reading
-from jax_fp8._src.ir.arguments import size_of
+from jax_fp8._src.core.blocks import permuted
+from jax_fp8._src.core.formats import is_floating
+from jax_fp8._src.ir.arguments import counted_size
 from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.ir.program import nearby
 from jax_fp8._src.ir.traits import ALL_DOTS, MOVES, Trait, having
-from jax_fp8.blocks import permuted
-from jax_fp8.formats import is_floating
 
 _CHOICES, _TOP_K = having(Trait.CHOOSES), ("top_k", "approx_top_k")
 # Of the scores with their maximum.
@@ -70,7 +70,7 @@ def _has_maximum(reading: Reading, comparison: Node, count: int) -> bool:
     )
     return any(
         step.name == "reduce_max"
-        and size_of(permuted(step.inputs[0].shape, step.params["axes"])) == count
+        and counted_size(permuted(step.inputs[0].shape, step.params["axes"])) == count
         for step in nearby(behind)
     )
 

@@ -10,12 +10,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from jax_fp8._src.analysis.factors import Factors
-from jax_fp8._src.analysis.origins import Origin
 from jax_fp8._src.analysis.token_axes import has_features
+from jax_fp8._src.analysis.weight_flow import Origin
+from jax_fp8._src.core.blocks import permuted
+from jax_fp8._src.core.formats import is_floating, is_fp8
 from jax_fp8._src.ir.arguments import Source
-from jax_fp8.blocks import permuted
-from jax_fp8.formats import is_floating, is_fp8
-from jax_fp8.primitives.contraction import LHS, RHS
+from jax_fp8._src.primitives.contraction import LHS, RHS
 
 
 class Choice(NamedTuple):

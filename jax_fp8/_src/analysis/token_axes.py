@@ -9,10 +9,10 @@ import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from jax_fp8._src.core.blocks import Shape, inserted, other_axes, permuted, removed, reshape_groups
 from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.ir.traits import Trait, having
 from jax_fp8._src.ir.windows import update_axes, update_position
-from jax_fp8.blocks import Shape, inserted, other_axes, permuted, removed, reshape_groups
 
 
 class Kind(enum.IntEnum):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from jax_fp8._src.analysis.factors import Factors, long_window_axes, looks_up
 from jax_fp8._src.analysis.operands import Reading
-from jax_fp8._src.analysis.origins import View
+from jax_fp8._src.analysis.weight_flow import View
+from jax_fp8._src.core.formats import is_floating
 from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.ir.traits import CONVOLUTION, MOVES
-from jax_fp8.formats import is_floating
-from jax_fp8.primitives.contraction import LHS, RHS
+from jax_fp8._src.primitives.contraction import LHS, RHS
 
 
 class DotUse(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_fp8.formats import F32
+from jax_fp8._src.core.formats import F32
 
 
 @jax.custom_jvp

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_fp8 import compat
-from jax_fp8.blocks import Block, Shape, broadcast_block, grid_shape
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.blocks import Block, Shape, broadcast_block, grid_shape
 
 # For an axis whose length was symbolic, and so may end in a partial block of any length.
 ANY_LENGTH = -1

@@ -11,22 +11,21 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fp8 import formats
 from jax_fp8._src.array import layouts
 from jax_fp8._src.array.arithmetic import WideArithmetic
 from jax_fp8._src.array.derivatives import straight_through, tied
 from jax_fp8._src.array.encoding import Encoding
 from jax_fp8._src.array.held import Held
-from jax_fp8._src.core import jax_internals
-from jax_fp8.blocks import Block, Shape, inverse, permuted
-from jax_fp8.cache_form import CacheForm
-from jax_fp8.formats import BYTE
-from jax_fp8.operand import Operand
-from jax_fp8.primitives.frozen import freeze
-from jax_fp8.primitives.quantize import Dequantize, dequantize
-from jax_fp8.replay import replay
-from jax_fp8.scale_checks import block_of_rank, scale_of_rank
-from jax_fp8.stand_ins import is_rewriting
+from jax_fp8._src.core import formats, jax_internals
+from jax_fp8._src.core.blocks import Block, Shape, inverse, permuted
+from jax_fp8._src.core.formats import BYTE
+from jax_fp8._src.core.operand import Operand
+from jax_fp8._src.core.scale_checks import block_of_rank, scale_of_rank
+from jax_fp8._src.core.stand_ins import is_rewriting
+from jax_fp8._src.primitives.cache_form import CacheForm
+from jax_fp8._src.primitives.frozen import freeze
+from jax_fp8._src.primitives.quantize import Dequantize, dequantize
+from jax_fp8._src.primitives.replay import replay
 
 # Version 1 held FP8 data in stored order, and version 2 a cache in the same way.
 _PICKLE_VERSION = 3
@@ -230,12 +229,12 @@ class Fp8Array(WideArithmetic):
         return value
 
     def __matmul__(self, other: Any) -> Array:
-        from jax_fp8.ops.products import matmul  # The products take Fp8Arrays.
+        from jax_fp8._src.ops.products import matmul  # The products take Fp8Arrays.
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Array:
-        from jax_fp8.ops.products import matmul
+        from jax_fp8._src.ops.products import matmul
 
         return matmul(other, self)
 

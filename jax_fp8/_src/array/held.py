@@ -9,14 +9,14 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_fp8 import formats
 from jax_fp8._src.array import layouts, shards
 from jax_fp8._src.array.derivatives import tied
 from jax_fp8._src.array.encoding import Encoding
-from jax_fp8.blocks import Block, Shape, inverse, permuted
-from jax_fp8.formats import BYTE
-from jax_fp8.operand import Operand
-from jax_fp8.scale_checks import check_fit
+from jax_fp8._src.core import formats
+from jax_fp8._src.core.blocks import Block, Shape, inverse, permuted
+from jax_fp8._src.core.formats import BYTE
+from jax_fp8._src.core.operand import Operand
+from jax_fp8._src.core.scale_checks import check_fit
 
 _AFTER_ARITHMETIC = (
     "Arithmetic on its leaves, as in a cast or an average of trees, does not give the values that "

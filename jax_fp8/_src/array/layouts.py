@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.experimental.layout import Format, Layout
 
-from jax_fp8 import compat
-from jax_fp8.blocks import inverse, permuted
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.blocks import inverse, permuted
 
 # A GPU's FP8 products need the contracted axes last. The CPU's kernels read either order, but a
 # lowering cannot tell which it has been given, so there any other than row-major would be copied.

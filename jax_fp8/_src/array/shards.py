@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from jax_fp8._src.array.encoding import Encoding
-from jax_fp8.blocks import Block, replaced, shard_of_blocks
+from jax_fp8._src.core.blocks import Block, replaced, shard_of_blocks
 
 
 def own_scales(encoding: Encoding, codes: Array, scale: Array) -> tuple[Array, Block] | None:

@@ -1,7 +1,7 @@
 """Everything that leans on what JAX does not promise to keep.
 
 If JAX changes, each part gives a slower program or an error, and never another value.
-tests/test_jax_internals.py notices that.
+tests/core/test_jax_internals.py notices that.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from jax.extend.core.primitives import reduce_precision_p, remat_p
 from jax.interpreters import mlir
 from jaxlib import xla_client
 
-from jax_fp8 import compat
-from jax_fp8.formats import is_fp8
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.formats import is_fp8
 
 # Who asks for an array.
 

@@ -7,18 +7,18 @@ from typing import Any
 import jax
 
 from jax_fp8._src.analysis.roles import Roles
+from jax_fp8._src.core.recipes import Recipe
+from jax_fp8._src.cuda_tuning import forecast
 from jax_fp8._src.explain import inventory, runners
 from jax_fp8._src.explain.report import Report
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.tracing import trace
 from jax_fp8._src.ir.work import counted_steps
-from jax_fp8.recipes import Recipe
-from jax_fp8.rewriter.derivatives import rules_for
-from jax_fp8.rewriter.interpreter import graph_for, interpret_graph
-from jax_fp8.rewriter.ledger import Ledger
-from jax_fp8.rewriter.settings import Casting, DotInfo, Settings
-from jax_fp8.tuning import forecast
+from jax_fp8._src.rewrite.derivatives import rules_for
+from jax_fp8._src.rewrite.interpreter import graph_for, interpret_graph
+from jax_fp8._src.rewrite.ledger import Ledger
+from jax_fp8._src.rewrite.settings import Casting, DotInfo, Settings
 
 
 def explain(

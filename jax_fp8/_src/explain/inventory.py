@@ -3,16 +3,16 @@
 from jax_fp8._src.analysis import policy
 from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.analysis.uses import DotUse, Uses
+from jax_fp8._src.core.formats import is_fp8, is_wide, short_name
 from jax_fp8._src.explain.report import HeavyStep, WeightReport
 from jax_fp8._src.ir.arguments import Source
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.traits import CONVOLUTION
 from jax_fp8._src.ir.work import counted_steps, multiply_adds
-from jax_fp8.formats import is_fp8, is_wide, short_name
-from jax_fp8.primitives.contraction import DOTS
-from jax_fp8.rewriter import casting
-from jax_fp8.rewriter.reporting import CLOSED_OVER
-from jax_fp8.rewriter.settings import Settings
+from jax_fp8._src.primitives.contraction import DOTS
+from jax_fp8._src.rewrite import casting
+from jax_fp8._src.rewrite.accounting import CLOSED_OVER
+from jax_fp8._src.rewrite.settings import Settings
 
 _NOT_QUANTIZED = "it was not quantized; see quantize_params"
 _TABLE = "it is only looked up; to save memory, give quantize_params lookup_tables=True"

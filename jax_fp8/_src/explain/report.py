@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from jax_fp8.rewriter.ledger import DotReport, Widening, place_of
-from jax_fp8.tables import Row, Table, as_html, as_text
-from jax_fp8.tuning.forecast import is_on_fp8_cores
+from jax_fp8._src.core.tables import Row, Table, as_html, as_text
+from jax_fp8._src.cuda_tuning.forecast import is_on_fp8_cores
+from jax_fp8._src.rewrite.ledger import DotReport, Widening, place_of
 
 
 @dataclass(frozen=True)

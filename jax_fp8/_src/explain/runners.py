@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from jax_fp8.primitives.kernel import KernelOp
-from jax_fp8.rewriter.ledger import Runner
-from jax_fp8.tuning import advice, forecast
-from jax_fp8.tuning.forecast import Gpu
+from jax_fp8._src.cuda_tuning import advice, forecast
+from jax_fp8._src.cuda_tuning.forecast import Gpu
+from jax_fp8._src.primitives.kernel import KernelOp
+from jax_fp8._src.rewrite.ledger import Runner
 
 
 def _platform() -> str:
@@ -36,5 +36,5 @@ def runner_of(named: Gpu | None, op: KernelOp, args: Any) -> Runner:
     return Runner(None, f"{reason}: {hint}" if hint else reason, fp8_cores, _names(untried))
 
 
-def _names(candidates: list[forecast.Candidate]) -> tuple[str, ...]:
+def _names(candidates: list[forecast.TriedKernel]) -> tuple[str, ...]:
     return tuple(each.name for each in candidates)

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jax_fp8._src.array.fp8_array import cache_form, held_by, is_fp8_array
+from jax_fp8._src.core.blocks import Shape
 from jax_fp8._src.ir.graph import Var
 from jax_fp8._src.ir.tracing import Traced
-from jax_fp8.blocks import Shape
-from jax_fp8.cache_form import CacheForm
+from jax_fp8._src.primitives.cache_form import CacheForm
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +36,13 @@ class Source:
         return self.argument is None
 
 
-def size_of(shape: Any) -> int:
+def counted_size(shape: Any) -> int:
     """A symbolic size counts as one."""
     return math.prod(1 if jax.export.is_symbolic_dim(size) else size for size in shape)
 
 
 def _nbytes(x: Any) -> int:
-    return size_of(x.shape) * getattr(x.dtype, "itemsize", 0)
+    return counted_size(x.shape) * getattr(x.dtype, "itemsize", 0)
 
 
 def closed_over(var: Var) -> Source:

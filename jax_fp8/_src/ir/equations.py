@@ -6,10 +6,9 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jax_fp8 import compat
-from jax_fp8._src.core import jax_internals
+from jax_fp8._src.core import compat, jax_internals
+from jax_fp8._src.core.formats import BYTE, is_fp8, is_one_of
 from jax_fp8._src.ir.traits import ALL_DOTS
-from jax_fp8.formats import BYTE, is_fp8, is_one_of
 
 
 def all_equations(jaxpr: Any) -> Iterator[Any]:

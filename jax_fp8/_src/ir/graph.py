@@ -13,12 +13,11 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
-from jax_fp8 import compat
-from jax_fp8._src.core import jax_internals
+from jax_fp8._src.core import compat, jax_internals
+from jax_fp8._src.core.blocks import Shape
+from jax_fp8._src.core.formats import WIDE, is_one_of
 from jax_fp8._src.ir.equations import inner_equations
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES, WRITES
-from jax_fp8.blocks import Shape
-from jax_fp8.formats import WIDE, is_one_of
 
 _NUMBERS = (*WIDE, *map(np.dtype, (np.int32, np.int64, np.float64)))
 _PLAIN_CALLS = ("closed_call", "eval_jaxpr")

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import jax
 
+from jax_fp8._src.core.formats import is_floating
 from jax_fp8._src.core.jax_internals import is_transposed
+from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.arguments import Source, closed_over
 from jax_fp8._src.ir.graph import Body, Graph, Node, Var
 from jax_fp8._src.ir.traits import ALL_DOTS
-from jax_fp8.formats import is_floating
-from jax_fp8.operand import Operand
 
 T = TypeVar("T")
 

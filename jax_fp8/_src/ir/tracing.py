@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fp8 import compat
 from jax_fp8._src.array.fp8_array import (
     cache_form,
     from_held,
@@ -19,12 +18,13 @@ from jax_fp8._src.array.fp8_array import (
     stand_in,
 )
 from jax_fp8._src.array.held import Held
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.operand import Operand
+from jax_fp8._src.core.stand_ins import standing_in
 from jax_fp8._src.ir import state
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.state import Returned
 from jax_fp8._src.ir.unchanged import first_equals
-from jax_fp8.operand import Operand
-from jax_fp8.stand_ins import standing_in
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _CLOSED_OVER = (

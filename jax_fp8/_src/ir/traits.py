@@ -2,7 +2,7 @@
 
 import enum
 
-from jax_fp8.movement import MOVEMENTS
+from jax_fp8._src.core.primitive_moves import MOVEMENTS
 
 
 class Trait(enum.Flag):

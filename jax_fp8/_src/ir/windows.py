@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fp8._src.core.blocks import Shape, other_axes, permuted
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8.blocks import Shape, other_axes, permuted
 
 
 class Windows(NamedTuple):

@@ -5,24 +5,23 @@ from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
-from jax_fp8 import compat
-from jax_fp8._src.core import jax_internals
-from jax_fp8._src.ir.arguments import size_of
+from jax_fp8._src.core import compat, jax_internals
+from jax_fp8._src.core.blocks import other_axes, permuted
+from jax_fp8._src.ir.arguments import counted_size
 from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.ir.traits import CONVOLUTION
-from jax_fp8.blocks import other_axes, permuted
-from jax_fp8.primitives.contraction import RHS
+from jax_fp8._src.primitives.contraction import RHS
 
 
 def times_run(eqn: Any) -> int:
     """How often an equation runs its body. Each branch, and a `while` loop, counts as once."""
     name, params = eqn.primitive.name, eqn.params
     if name == "scan":
-        return size_of([params["length"]])
+        return counted_size([params["length"]])
     if name == "shard_map":
-        return size_of(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        return counted_size(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
     if name == "pallas_call":
-        return size_of(size for size in params["grid_mapping"].grid if isinstance(size, int))
+        return counted_size(size for size in params["grid_mapping"].grid if isinstance(size, int))
     return 1
 
 
@@ -32,11 +31,11 @@ def multiply_adds(eqn: Any) -> int:
     if name in ("fp8_dot", "fp8_gemm"):
         lhs, rhs = params["tree"].unflatten([var.aval for var in eqn.invars]).operands
         columns = params["op"].contraction.free(RHS, rhs.ndim)
-        return size_of((*lhs.shape, *permuted(rhs.shape, columns)))
+        return counted_size((*lhs.shape, *permuted(rhs.shape, columns)))
     lhs, rhs = (var.aval for var in eqn.invars[:2])
     if name == CONVOLUTION:
         window = other_axes(rhs.ndim, params["dimension_numbers"].rhs_spec[:1])
-        return size_of((*eqn.outvars[0].aval.shape, *permuted(rhs.shape, window)))
+        return counted_size((*eqn.outvars[0].aval.shape, *permuted(rhs.shape, window)))
     # `jax.nn.scaled_matmul` has no parameter for its axes.
     numbers, groups = params.get("dimension_numbers", (((2,), (2,)), ((0,), (0,)))), ()
     if name == "ragged_dot_general":
@@ -44,7 +43,7 @@ def multiply_adds(eqn: Any) -> int:
         numbers, groups = ragged.dot_dimension_numbers, ragged.rhs_group_dimensions
     contracting, batch = numbers
     columns = other_axes(rhs.ndim, (*contracting[RHS], *batch[RHS], *groups))
-    return size_of((*lhs.shape, *permuted(rhs.shape, columns)))
+    return counted_size((*lhs.shape, *permuted(rhs.shape, columns)))
 
 
 def hidden_steps(node: Node) -> Iterator[tuple[Node, int]]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
+from jax_fp8._src.core.blocks import permuted
 from jax_fp8._src.ir.tracing import is_array
 from jax_fp8._src.quantizing.draft import Draft
 from jax_fp8._src.quantizing.observing import observed
@@ -16,7 +17,6 @@ from jax_fp8._src.quantizing.progress import progress
 from jax_fp8._src.quantizing.running import require_values, trace_to_repeat
 from jax_fp8._src.quantizing.statistics import Matrix, Statistics
 from jax_fp8._src.quantizing.weights import Weight, roles_of
-from jax_fp8.blocks import permuted
 
 # One pass over the batches gathers this many bytes of statistics, or four of the largest matrix's.
 _STATISTICS_BYTES = 1 << 28

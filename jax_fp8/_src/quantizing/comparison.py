@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
+from jax_fp8._src.core.tables import Row, Table, as_html, as_text
 from jax_fp8._src.ir.tracing import is_array
+from jax_fp8._src.quantizing.experiment import Experiment, Metric, worst_first
 from jax_fp8._src.quantizing.running import require_values
-from jax_fp8._src.quantizing.trial import Metric, Trial, worst_first
 from jax_fp8._src.quantizing.weights import named_leaves
-from jax_fp8.tables import Row, Table, as_html, as_text
 
 _ROWS_SHOWN = 12
 
@@ -75,13 +75,13 @@ def compare(
     """
     require_values((params, params8, args, kwargs), "compare")
     quantized, paths = _newly_quantized(params, params8), named_leaves(params)[0]
-    trial = Trial(fn, params, args, kwargs, metric)
-    by_weight, by_cache = trial.costs_by_weight(quantized), trial.costs_by_cache()
+    experiment = Experiment(fn, params, args, kwargs, metric)
+    by_weight, by_cache = experiment.costs_by_weight(quantized), experiment.costs_by_cache()
     leaves = [WeightError(paths[i], quantized[i].shape, *cost) for i, cost in by_weight.items()]
     leaves += [WeightError(f"cache {x.path}", x.shape, *cost) for x, cost in by_cache.items()]
     leaves.sort(key=lambda leaf: worst_first(leaf.error))
     name = "relative L2 error" if metric is None else "error"
-    return Comparison(tuple(leaves), name, *trial.cost_of(params8))
+    return Comparison(tuple(leaves), name, *experiment.cost_of(params8))
 
 
 def _newly_quantized(params: Any, params8: Any) -> dict[int, Fp8Array]:

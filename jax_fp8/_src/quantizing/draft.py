@@ -4,12 +4,12 @@ import jax
 import numpy as np
 
 from jax_fp8._src.array.fp8_array import Fp8Array
+from jax_fp8._src.core.blocks import inverse, permuted
+from jax_fp8._src.core.formats import BYTE, F32
 from jax_fp8._src.quantizing import on_host
 from jax_fp8._src.quantizing.rounding import Rounder
 from jax_fp8._src.quantizing.statistics import Gram
 from jax_fp8._src.quantizing.weights import Weight, placed_like
-from jax_fp8.blocks import inverse, permuted
-from jax_fp8.formats import BYTE, F32
 
 # FP8's values repeat with each doubling, so these scales lose no precision and round differently.
 # A head's error comes from a few huge inputs, and the best of eight tries halves it. In a

@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fp8 import compat, movement, moves
+from jax_fp8._src.core import compat, moves, primitive_moves
+from jax_fp8._src.core.blocks import Blocks, Shape, inverse, other_axes, permuted
+from jax_fp8._src.core.formats import E4M3FN
+from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.quantizing.weights import Weight
-from jax_fp8.blocks import Blocks, Shape, inverse, other_axes, permuted
-from jax_fp8.formats import E4M3FN
-from jax_fp8.operand import Operand
-from jax_fp8.rewriter import collectives
+from jax_fp8._src.rewrite import collectives
 
 # The label of what is no part of the weight. A gather fills scales with it.
 _ELSEWHERE = 1
 _FIRST_LABEL = 2
 
 
-class Labels(NamedTuple):
+class WeightLabels(NamedTuple):
     """Operands of which only the scales are used."""
 
     rows: Operand
@@ -32,7 +32,7 @@ class Labels(NamedTuple):
 
 
 # The weights that a value is made of.
-Made = dict[Weight, Labels]
+Made = dict[Weight, WeightLabels]
 
 
 def _holding(labels: Blocks) -> Operand:
@@ -43,7 +43,7 @@ def _labelled(labels: Array, shape: Shape) -> Operand:
     return _holding(Blocks.broadcast(labels, shape))
 
 
-def labels_of(weight: Weight) -> Labels:
+def labels_of(weight: Weight) -> WeightLabels:
     def numbered(axes: Sequence[int]) -> Operand:
         grid = [size if axis in axes else 1 for axis, size in enumerate(weight.shape)]
         number = jnp.zeros(grid, jnp.int32)
@@ -51,25 +51,26 @@ def labels_of(weight: Weight) -> Labels:
             number = number * grid[axis] + lax.broadcasted_iota(jnp.int32, grid, axis)
         return _labelled(number + _FIRST_LABEL, weight.shape)
 
-    return Labels(numbered(weight.contracting), numbered((*weight.stacks, *weight.kept)))
+    return WeightLabels(numbered(weight.contracting), numbered((*weight.stacks, *weight.kept)))
 
 
 def after_step(node: Node, made: Sequence[Made], indices: Sequence[Any]) -> list[Made]:
     """What the outputs of a step that only moves elements are made of."""
-    count, outputs = movement.data_count(node.eqn), [Made() for _ in node.outputs]
+    count, outputs = primitive_moves.data_count(node.eqn), [Made() for _ in node.outputs]
     for weight in dict.fromkeys(weight for each in made[:count] for weight in each):
         parts = [
-            each.get(weight) or Labels(*[_labelled(jnp.int32(_ELSEWHERE), var.shape)] * 2)
+            each.get(weight) or WeightLabels(*[_labelled(jnp.int32(_ELSEWHERE), var.shape)] * 2)
             for each, var in zip(made[:count], node.inputs, strict=False)
         ]
         try:
             rows, columns = (
-                movement.move_elements(node.eqn, data, indices) for data in zip(*parts, strict=True)
+                primitive_moves.move_elements(node.eqn, data, indices)
+                for data in zip(*parts, strict=True)
             )
         except moves.NeedsWidening:
             continue
         for output, *labels in zip(outputs, rows, columns, strict=True):
-            output[weight] = Labels(*labels)
+            output[weight] = WeightLabels(*labels)
     return outputs
 
 
@@ -77,7 +78,7 @@ def _sliced(made: Made, *route: moves.Move) -> Made:
     def moved(x: Operand) -> Operand:
         return functools.reduce(lambda x, move: move.operand(x), route, x)
 
-    return {weight: Labels(*map(moved, labels)) for weight, labels in made.items()}
+    return {weight: WeightLabels(*map(moved, labels)) for weight, labels in made.items()}
 
 
 def of_layer(made: Made, stack: Var, index: Array) -> Made:
@@ -99,7 +100,7 @@ def gathered(node: Node, made: Made) -> Made:
     def whole(x: Operand) -> Operand:
         return collectives.all_gather(node.eqn, x)
 
-    return {weight: Labels(*map(whole, labels)) for weight, labels in made.items()}
+    return {weight: WeightLabels(*map(whole, labels)) for weight, labels in made.items()}
 
 
 def grid_of(labels: Operand) -> Array:

@@ -12,18 +12,19 @@ from jax import Array, lax
 from jax_fp8._src.analysis.factors import looks_up
 from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.analysis.uses import DotUse
+from jax_fp8._src.core.formats import F32
+from jax_fp8._src.core.primitive_moves import MOVEMENTS, data_count
 from jax_fp8._src.ir.graph import Body, Node, Var
 from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8._src.ir.work import counted_steps
 from jax_fp8._src.quantizing import labels
-from jax_fp8._src.quantizing.labels import Labels, Made
+from jax_fp8._src.quantizing.labels import Made, WeightLabels
 from jax_fp8._src.quantizing.weights import Weight
-from jax_fp8.formats import F32
-from jax_fp8.movement import MOVEMENTS, data_count
-from jax_fp8.rewriter import control, sources
-from jax_fp8.rewriter.interpreter import Rules, evaluate
-from jax_fp8.rewriter.settings import Settings
-from jax_fp8.rewriter.values import Step
+from jax_fp8._src.rewrite import lookback
+from jax_fp8._src.rewrite.interpreter import Rules, evaluate
+from jax_fp8._src.rewrite.rules import control
+from jax_fp8._src.rewrite.settings import Settings
+from jax_fp8._src.rewrite.values import Step
 
 # Gets a weight, then for each of a product's batches: the inputs as (samples, depth), the weight's
 # row at each depth, and its columns that they meet. A negative row or column is not the weight's.
@@ -90,7 +91,7 @@ class _Watcher:
 
     def _move(self, settings: Settings, step: Step) -> None:
         if any(given := self._of_inputs(step)) and not looks_up(step.node):
-            indices = [sources.array_of(x) for x in step.inputs[data_count(step.node.eqn) :]]
+            indices = [lookback.array_of(x) for x in step.inputs[data_count(step.node.eqn) :]]
             moved = labels.after_step(step.node, given, indices)
             self.made.update(zip(step.node.outputs, moved, strict=True))
 
@@ -122,7 +123,7 @@ class _Watcher:
 
     def _call(self, enter: control.Enter, step: Step) -> list[Any]:
         """Nothing is differentiated here, and a result's placement changes no value."""
-        args = [sources.array_of(value) for value in step.inputs]
+        args = [lookback.array_of(value) for value in step.inputs]
         return self._entering(enter, step)(step.node.bodies[0], args)
 
     def _scan(self, enter: control.Enter, step: Step) -> list[Any] | None:
@@ -144,7 +145,7 @@ class _Watcher:
         def on_device(args: Sequence[Any], grids: Any) -> list[Any]:
             def shard(i: int, made: Made) -> Made:
                 pairs = zip(made.items(), grids[i], strict=True)
-                whole = {w: Labels(*map(labels.with_grid, x, grid)) for (w, x), grid in pairs}
+                whole = {w: WeightLabels(*map(labels.with_grid, x, grid)) for (w, x), grid in pairs}
                 return labels.of_shard(whole, body.graph.inputs[i], params["in_specs"][i])
 
             return self._entering(enter, step, shard)(body, args)
@@ -158,9 +159,9 @@ class _Watcher:
             out_specs=list(params["out_specs"]),
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
-        )([sources.array_of(value) for value in step.inputs], grids)
+        )([lookback.array_of(value) for value in step.inputs], grids)
 
-    def _show(self, step: Step, weight: Weight, use: DotUse, found: Labels) -> None:
+    def _show(self, step: Step, weight: Weight, use: DotUse, found: WeightLabels) -> None:
         contraction, side, other = use.factors.contraction, use.side, 1 - use.side
         x = _wide_operand(step, other)
         batch = (*contraction.group_axes(side), *contraction.batch[side])
@@ -170,7 +171,7 @@ class _Watcher:
         columns = labels.numbers(found.columns, batch, contraction.free(side, found.columns.ndim))
         sizes = None
         if use.factors.group_sizes is not None:
-            sizes = sources.array_of(step.inputs[step.node.inputs.index(use.factors.group_sizes)])
+            sizes = lookback.array_of(step.inputs[step.node.inputs.index(use.factors.group_sizes)])
         jax.debug.callback(functools.partial(self.observer, weight), inputs, rows, columns, sizes)
 
 
@@ -179,7 +180,7 @@ def _while_loop(enter: control.Enter, step: Step) -> list[Any]:
 
     Each entry of the carry stays once its own predicate is false.
     """
-    (test, body), arrays = step.node.bodies, [sources.array_of(value) for value in step.inputs]
+    (test, body), arrays = step.node.bodies, [lookback.array_of(value) for value in step.inputs]
     if not test.graph.outputs[0].shape:
         return control.while_loop(enter, step)
 
@@ -199,6 +200,6 @@ def _while_loop(enter: control.Enter, step: Step) -> list[Any]:
 
 def _wide_operand(step: Step, side: int) -> Array:
     if step.name == "fp8_dot":
-        arrays = [sources.array_of(value) for value in step.inputs]
+        arrays = [lookback.array_of(value) for value in step.inputs]
         return step.params["tree"].unflatten(arrays).operands[side].widened()
-    return sources.jax_array_of(step.inputs[side]).astype(F32)
+    return lookback.jax_array_of(step.inputs[side]).astype(F32)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
-from jax_fp8.blocks import Block, Shape
+from jax_fp8._src.core.blocks import Block, Shape
 
 _PIECE = 1 << 18
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import jax
 
-from jax_fp8 import recipes
 from jax_fp8._src.array.fp8_array import is_fp8_array
+from jax_fp8._src.core import recipes
+from jax_fp8._src.core.recipes import Recipe
 from jax_fp8._src.ir.tracing import trace
+from jax_fp8._src.ops import quantization
 from jax_fp8._src.quantizing.calibration import calibrated
 from jax_fp8._src.quantizing.choosing import Candidate, choose
+from jax_fp8._src.quantizing.experiment import Experiment, Metric
 from jax_fp8._src.quantizing.running import require_values
-from jax_fp8._src.quantizing.trial import Metric, Trial
 from jax_fp8._src.quantizing.weights import find_weights, named_leaves, roles_of, rounded_to_nearest
-from jax_fp8.ops import quantization
-from jax_fp8.recipes import Recipe
 
 
 def quantize_params(
@@ -63,7 +63,9 @@ def quantize_params(
         quantized = calibrated(fn, params, quantized, calibration, len(args), kwargs)
     by_position = {weight.position: q for weight, q in quantized.items()}
     if max_error is not None:
-        by_position = Trial(fn, params, args, kwargs, error_metric).within(max_error, by_position)
+        by_position = Experiment(fn, params, args, kwargs, error_metric).within(
+            max_error, by_position
+        )
     for each in weights:
         if prepack and is_fp8_array(each.value):
             by_position[each.position] = quantization.prepack(each.value, each.contracting)

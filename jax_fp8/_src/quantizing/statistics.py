@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_fp8._src.core.blocks import permuted
 from jax_fp8._src.quantizing.weights import Weight
-from jax_fp8.blocks import permuted
 
 # A sample is massive if its norm is so many times the median of at least so many samples.
 _MASSIVE, _LEAST_SAMPLES = 4, 128

@@ -9,14 +9,14 @@ from typing import Any
 
 import jax
 
-from jax_fp8 import recipes
 from jax_fp8._src.array.fp8_array import Fp8Array, cache_form, from_held, is_fp8_array
 from jax_fp8._src.array.held import Held
+from jax_fp8._src.core import recipes
+from jax_fp8._src.core.blocks import other_axes, permuted
+from jax_fp8._src.core.recipes import Recipe, Spec
 from jax_fp8._src.ir.tracing import is_array, trace
+from jax_fp8._src.primitives.contraction import LHS, RHS
 from jax_fp8._src.quantizing.weights import Weight, block_of, named_leaves, roles_of
-from jax_fp8.blocks import other_axes, permuted
-from jax_fp8.primitives.contraction import LHS, RHS
-from jax_fp8.recipes import Recipe, Spec
 
 
 def upgrade(

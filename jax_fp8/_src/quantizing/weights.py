@@ -9,15 +9,15 @@ import jax
 from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
 from jax_fp8._src.array.layouts import laid_out, memory_order
+from jax_fp8._src.core.blocks import Block, Shape, other_axes
+from jax_fp8._src.core.formats import is_wide
+from jax_fp8._src.core.recipes import Spec
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.program import Program
 from jax_fp8._src.ir.tracing import Traced
-from jax_fp8.blocks import Block, Shape, other_axes
-from jax_fp8.formats import is_wide
-from jax_fp8.ops.quantization import prepack, quantize
-from jax_fp8.ops.sharding import shardings
-from jax_fp8.recipes import Spec
+from jax_fp8._src.ops.quantization import prepack, quantize
+from jax_fp8._src.ops.sharding import shardings
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,15 +9,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fp8._src.analysis.provenance import Provenances, find_provenances
+from jax_fp8._src.analysis.fp8_flow import Provenances, find_provenances
 from jax_fp8._src.ir.graph import Graph, Node, Var
 from jax_fp8._src.ir.propagate import Transfer, propagate
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8.primitives.quantize import dequantize
-from jax_fp8.rewriter import sources
-from jax_fp8.rewriter.interpreter import Rules, evaluate
-from jax_fp8.rewriter.settings import Settings
-from jax_fp8.rewriter.values import Step
+from jax_fp8._src.primitives.quantize import dequantize
+from jax_fp8._src.rewrite import lookback
+from jax_fp8._src.rewrite.interpreter import Rules, evaluate
+from jax_fp8._src.rewrite.settings import Settings
+from jax_fp8._src.rewrite.values import Step
 
 # The steps that put new vectors in a cache.
 _ADDING = (*WRITES, "concatenate", "stack")
@@ -41,7 +41,7 @@ def with_wide_caches(graph: Graph, caches: Sequence[Var]) -> Callable[..., list[
             if form is None or not owner:
                 return None
             # The vectors that were there already round to themselves.
-            (wide,) = sources.compute(step)
+            (wide,) = lookback.compute(step)
             rounded = dequantize(form.quantize(wide))
             return [jnp.where(jnp.stack([is_rounded[i] for i in owner]).any(), rounded, wide)]
 

@@ -1,0 +1,145 @@
+"""Writes to caches and to bare FP8 or bf16 arrays, in place, and the moves of a cache."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import Array, lax
+
+from jax_fp8._src.analysis.fp8_flow import Provenances
+from jax_fp8._src.core import compat, primitive_moves
+from jax_fp8._src.core.formats import BF16, is_fp8, is_wide
+from jax_fp8._src.core.operand import Operand
+from jax_fp8._src.ir.graph import Node
+from jax_fp8._src.ir.traits import WRITES
+from jax_fp8._src.ir.windows import Windows, is_write, update_axes, update_position, windows_of
+from jax_fp8._src.primitives.cache_form import CacheForm
+from jax_fp8._src.primitives.write import Write, WriteArgs
+from jax_fp8._src.rewrite import accounting, lookback
+from jax_fp8._src.rewrite.settings import Settings
+from jax_fp8._src.rewrite.values import Entry, Obstacle, Step, Value
+
+
+def as_cache(value: Value, form: CacheForm) -> Operand:
+    """The value's vectors. Only those that are not in this form yet are quantized."""
+    x = lookback.try_operand_of(value) if value.provenance.cache else None
+    held = (
+        form.holding(x) if x and form.can_hold(x) else form.quantize(lookback.jax_array_of(value))
+    )
+    return form.typed_as(held, value.var.aval)
+
+
+def held_as(value: Value, form: CacheForm | None) -> Operand | Array:
+    return lookback.array_of(value) if form is None else as_cache(value, form)
+
+
+def _keeps_entry(node: Node) -> bool:
+    is_named = isinstance(node.params.get("sharding"), jax.sharding.NamedSharding)
+    return is_write(node) or (node.name == "sharding_constraint" and is_named)
+
+
+def written_stacks(settings: Settings, step: Step, provenances: Provenances) -> dict[int, int]:
+    """For each result of a scan that is a scanned input after writes, that input's position.
+
+    Such a stack can be written where it lies. As a scan has it, each entry is copied out and back.
+    """
+    if step.name != "scan" or not step.params["length"]:
+        return {}
+    (body,) = step.node.bodies
+    found: dict[int, int] = {}
+    writes = {node.output: node for node in body.graph.nodes if _keeps_entry(node)}
+    for i, output in list(enumerate(body.graph.outputs))[len(body.carried) :]:
+        var = output
+        while var in writes:
+            var = writes[var].inputs[0]
+        position, origin = body.graph.input_positions.get(var, -1), provenances[var]
+        if var is output or position not in body.sliced or position in found.values():
+            continue
+        is_plain = is_wide(var.dtype) and not origin.from_fp8 and settings.has_fp8_dots()
+        if step.caches[i] or is_fp8(var.dtype) or is_plain:
+            found[i] = position
+    return found
+
+
+def on_cache(settings: Settings, step: Step) -> Sequence[Operand | Entry] | Obstacle:
+    """A step whose result is a cache."""
+    form = next(filter(None, step.caches))
+    if step.name in WRITES:
+        return [_write_vectors(step, form)]
+    if step.name == "sharding_constraint" and (entries := on_constraint(settings, step)):
+        return entries
+    if step.name in primitive_moves.MOVEMENTS and primitive_moves.MOVEMENTS[step.name].joins:
+        first = next(each.provenance.cache for each in step.inputs if each.provenance.cache)
+        parts = [as_cache(value, first) for value in step.inputs]
+        return primitive_moves.move_operands(step.node.eqn, parts, ())
+    return lookback.fold_step(step)
+
+
+def on_array(settings: Settings, step: Step) -> Sequence[Array | Entry] | None:
+    """A write to anything else."""
+    target = step.inputs[0]
+    if not is_write(step.node):
+        return None
+    if target.provenance.is_fp8_weight and not is_fp8(target.dtype):
+        accounting.note_write_to_fp8_array(settings, step)
+        return None
+    if target.entry is None and not is_widened_by_xla(settings, target.dtype):
+        return None
+    update = lookback.jax_array_of(step.inputs[update_position(step.node)])
+    windows = _windows(step)
+    if target.entry is None:
+        return [_written(lookback.jax_array_of(target), windows.arrange(update), windows)]
+    stack = target.entry.stack
+    data = _written(stack.data, windows.arrange(update), windows)
+    return [target.entry._replace(stack=stack.replace(data=data))]
+
+
+def on_constraint(settings: Settings, step: Step) -> list[Entry] | None:
+    """A constraint on an entry becomes one on its stack, so that the entry can stay there."""
+    entry = step.inputs[0].entry
+    if entry is None or not _keeps_entry(step.node):
+        return None
+    sharding = step.params["sharding"]
+    stacked = sharding.update(spec=jax.P(jax.P.UNCONSTRAINED, *sharding.spec))
+    data = lax.with_sharding_constraint(entry.stack.data, stacked)
+    return [entry._replace(stack=entry.stack.replace(data=data))]
+
+
+def is_widened_by_xla(settings: Settings, dtype: object) -> bool:
+    """A function with no FP8 dot keeps its own writes to bf16."""
+    return is_fp8(dtype) or (dtype == BF16 and settings.has_fp8_dots())
+
+
+def _windows(step: Step) -> Windows:
+    skipped = 0, update_position(step.node)
+    indices = [lookback.jax_array_of(x) for i, x in enumerate(step.inputs) if i not in skipped]
+    indices = [compat.placed_as(x, (None,) * x.ndim) for x in indices]
+    windows, entry = windows_of(step.node, indices), step.inputs[0].entry
+    return windows if entry is None else windows.in_entry(entry.position)
+
+
+def _written(array: Array, update: Array, windows: Windows) -> Array:
+    op = Write(windows.axes, windows.all_fit)
+    return op.bind(WriteArgs(array, update, windows.starts))[0]
+
+
+def _write_vectors(step: Step, form: CacheForm) -> Operand | Entry:
+    target, update = step.inputs[0], step.inputs[update_position(step.node)]
+    # A vector of one element may have no axis in the update.
+    axis = update_axes(step.node).get(form.axis)
+    windows, entry = _windows(step), target.entry
+    if entry is not None:
+        form = form._replace(axis=form.axis + 1)
+    arranged_form = form._replace(axis=form.axis + 1)
+    if axis is not None and update.provenance.cache:
+        new = windows.arrange(as_cache(update, form._replace(axis=axis)))
+        new = arranged_form.holding(new)
+    else:
+        new = arranged_form.quantize(windows.arrange(lookback.jax_array_of(update)))
+
+    old = as_cache(target, form) if entry is None else entry.stack
+    assert old.scale is not None and new.scale is not None
+    written = old.replace(
+        data=_written(old.data, new.data, windows),
+        scale=_written(old.scale, new.scale, windows),
+    )
+    return written if entry is None else entry._replace(stack=written)
