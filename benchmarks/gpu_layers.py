@@ -34,6 +34,7 @@ def routed(rows: int) -> Array:
 def experts_row(rows: int, recipe: str | None) -> list[str]:
     """With no recipe, the forward pass on row-scaled weights."""
     copies, (_, k, n) = 1 if recipe else 4, EXPERTS
+    wide: list[tuple[Any, ...]]
     wide = [(normal(i, rows, k), normal(~i, *EXPERTS), routed(rows)) for i in range(copies)]
     stock: Callable[..., Any] = lax.ragged_dot
     ours: Callable[..., Any] = functools.partial(fp8.ragged_dot, recipe=recipe)

@@ -26,10 +26,9 @@ def _integers(dtype: np.dtype, *shape: int) -> np.ndarray:
     return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
 
 
-def _product(rows: int, dtype: np.dtype, contracting: int, weight: np.dtype = E4M3FN) -> bool:
+def _product(rows: int, dtype: np.dtype, layout: str, weight: np.dtype = E4M3FN) -> bool:
     x, codes = _integers(dtype, rows, 272), _integers(weight, 272, 80)
-    # The weight lies with K along axis `contracting`.
-    w = fp8.Fp8Array(codes.T, 0.5).T if contracting else fp8.Fp8Array(codes, 0.5)
+    w = fp8.Fp8Array(codes.T, 0.5).T if layout == "nk" else fp8.Fp8Array(codes, 0.5)
     result = fp8.dot(x, w, preferred_element_type=F32)
     return np.array_equal(result, x.astype(F32) @ codes.astype(F32) / 2)
 
@@ -56,13 +55,13 @@ def _attention(rows: int) -> bool:
 
 
 _CHECKS: tuple[Callable[[], bool], ...] = (
-    functools.partial(_product, 1, BF16, 0),
-    functools.partial(_product, 1, BF16, 1),
+    functools.partial(_product, 1, BF16, "nk"),
+    functools.partial(_product, 1, BF16, "kn"),
     # f32 by a format with infinities stays in f32 at every level.
-    functools.partial(_product, 9, F32, 0, E5M2),
-    functools.partial(_product, 5, F32, 1, E5M2),
-    functools.partial(_product, 100, F32, 0, E5M2),
-    functools.partial(_product, 100, E4M3FN, 0),
+    functools.partial(_product, 9, F32, "nk", E5M2),
+    functools.partial(_product, 5, F32, "kn", E5M2),
+    functools.partial(_product, 100, F32, "nk", E5M2),
+    functools.partial(_product, 100, E4M3FN, "nk"),
     _reductions,
     _round_trip,
     functools.partial(_attention, 1),

@@ -19,7 +19,7 @@ if min(jax.__version_info__, jaxlib.version.__version_info__) < _OLDEST:
 
 def _use_installed_copy() -> None:
     """Python prefers the current folder, so a clone would hide what `pip install .` built."""
-    for folder in pkgutil.extend_path([], "jax_fp8"):
+    for folder in pkgutil.extend_path(list[str](), "jax_fp8"):
         if PathFinder.find_spec("jax_fp8._native", [folder]):
             # All modules come from there, since they must agree with its kernels.
             sys.modules["jax_fp8"].__path__[:] = [folder]  # type: ignore[index]

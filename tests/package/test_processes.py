@@ -69,7 +69,7 @@ def test_import_is_silent_and_starts_no_backend():
 
 def test_the_environment_picks_the_level():
     code = PRELUDE + "x = np.ones((2, 2), 'float8_e5m2'); print(fp8.explain(jnp.dot)(x, x))"
-    assert "portable stream" in run_python("-c", code, JAX_FP8_CPU_ISA="portable").stdout
+    assert "kernel: portable " in run_python("-c", code, JAX_FP8_CPU_ISA="portable").stdout
 
 
 USABLE = [name for name, usable in _native.cpu_levels() if usable]

@@ -48,7 +48,7 @@ def is_at_hand(device):
 
 
 @pytest.fixture
-def run_as(monkeypatch):
+def run_as():
     """Gives a function's result under a device's lowering, and the spellings of its products."""
     used, plain, place = [], Contraction.plain, None
 
@@ -61,26 +61,30 @@ def run_as(monkeypatch):
             self = self.replace(precision=lax.Precision.HIGHEST)  # XLA's CPU backend refuses it.
         return plain(self, *args, **kwargs)
 
-    for name in SPELLINGS:
-        wrapper = functools.partial(recorded, name, getattr(XlaProduct, name))
-        monkeypatch.setattr(XlaProduct, name, lambda *args, f=wrapper: f(*args))
-    monkeypatch.setattr(Contraction, "plain", without_fp8_algorithm)
-    monkeypatch.setattr(fp8.ffi.Request, "kernel", lambda *_: None)
+    def lowered(device, function, args):
+        """Only this program sees the patches. A new function misses JAX's caches."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name in SPELLINGS:
+                wrapper = functools.partial(recorded, name, getattr(XlaProduct, name))
+                patch.setattr(XlaProduct, name, lambda *args, f=wrapper: f(*args))
+            patch.setattr(Contraction, "plain", without_fp8_algorithm)
+            patch.setattr(fp8.ffi.Request, "kernel", lambda *_: None)
+            patch.setattr(Device, "of", lambda *_: DEVICES[device])
+            return jax.jit(lambda *args: function(*args)).lower(*args).compile()
 
     def run(device, function, *args):
         nonlocal place
-        monkeypatch.setattr(Device, "of", lambda *_: DEVICES[device])
         used.clear()
-        jax.clear_caches()
         place = jax.devices(None if is_at_hand(device) else "cpu")[0]
-        with jax.default_device(place), launches() as seen:
-            result = jax.device_get(jax.jit(function)(*args))
+        with jax.default_device(place):
+            program = lowered(device, function, args)
+            with launches() as seen:
+                result = jax.device_get(program(*args))
         assert not seen
         return result, " ".join(used) or "reference"
 
     with jax.default_device(jax.devices("cpu")[0]):
         yield run
-    jax.clear_caches()
 
 
 def make(seed, shape, kind):

@@ -144,7 +144,7 @@ def _answer(task: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         task = pickle.load(sys.stdin.buffer)
         try:
             answer = _answer(task)

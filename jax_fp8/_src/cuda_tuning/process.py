@@ -40,8 +40,10 @@ class Child:
 
     def close(self) -> None:
         if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+            # Leaving it closes its pipes, which the listener must be done with.
+            with self._process, self._log:
+                self._process.kill()
+                self._listener.join()
             self._process = None
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -57,7 +59,10 @@ class Child:
         process = subprocess.Popen(
             self._command, bufsize=0, stdin=pipe, stdout=pipe, stderr=self._log, env=environment
         )
-        threading.Thread(target=_listen, args=(process, self._messages), daemon=True).start()
+        self._listener = threading.Thread(
+            target=_listen, args=(process, self._messages), daemon=True
+        )
+        self._listener.start()
         self._process = process
         return process
 

@@ -102,7 +102,8 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
         return (
             self.precision == lax.Precision.DEFAULT
             and has_narrow_query
-            and all(x.dtype == BF16 for x in (args.key, args.value, *args.biases, self))
+            and self.dtype == args.key.dtype == args.value.dtype == BF16
+            and all(bias.dtype == BF16 for bias in args.biases)
             and cudnn_attention.takes(self.scores, args.query, args.key, args.value)
         )
 

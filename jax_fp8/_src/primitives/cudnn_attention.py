@@ -98,12 +98,13 @@ def attend(
         bias = arranged(bias, batch, [*heads, *group], rows, [outer])
         length = math.prod(permuted(query.shape, rows))
         bias = jnp.broadcast_to(bias, (*bias.shape[:2], length, bias.shape[3]))
+    keys, values = (
+        arranged(x, batch, [outer], [*heads, *rows, *group], [outer + 1]) for x in (keys, values)
+    )
     mixed = jax.nn.dot_product_attention(
         arranged(query, batch, rows, [*heads, *group], [outer]),
-        *(
-            arranged(x, batch, [outer], [*heads, *rows, *group], [outer + 1])
-            for x in (keys, values)
-        ),
+        keys,
+        values,
         bias,
         scale=_factor(scores),
         implementation="cudnn",

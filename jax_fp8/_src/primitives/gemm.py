@@ -126,8 +126,8 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         return self.contraction.grouped and device.multiplies_every_expert and is_known
 
     def _by_tiles(self, device: Device, args: GemmArgs) -> Array:
-        assert args.group_sizes is not None
-        contraction = self.contraction
+        contraction, group_sizes = self.contraction, args.group_sizes
+        assert group_sizes is not None
         if precision_name(contraction.precision) == "BF16_BF16_F32":
             args = args.map_operands(_rounded_to_bf16)
         x, experts = (
@@ -137,7 +137,7 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         multiply = tile_product(
             device, contraction.precision, contraction.promoted, self._product_dtype()
         )
-        return expert_tiles.rows_by_experts(device, multiply, x, experts, args.group_sizes)
+        return expert_tiles.rows_by_experts(device, multiply, x, experts, group_sizes)
 
     def default_needs_shards(self, device: Device, args: GemmArgs) -> bool:
         """XLA would gather every device's rows into tiles, or a weight after widening it.
