@@ -232,7 +232,7 @@ def test_report_entries():
     assert first.scales == (None, "f32[1, 24] in blocks of (None, 1)")
     assert first.epilogue == ("mul", "add", "tanh")
     assert first.kernel.endswith("stream_kn")
-    assert f"test_rewrite.py:{layer.__code__.co_firstlineno + 1}" in first.source
+    assert f"wrappers.py:{layer.__code__.co_firstlineno + 1}" in first.source
     assert not lost.fused and "apply it before quantizing" in lost.reason
     assert not wide.fused and "no weight" in wide.reason
 

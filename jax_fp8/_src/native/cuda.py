@@ -20,8 +20,6 @@ from jax_fp8._src.native import verdict
 
 TARGETS = frozenset(_backend.handlers())
 
-# The classes in which cuBLASLt was right and faster than XLA on Hopper, where alone it is planned.
-WITHOUT_A_VERDICT: tuple[str, ...] = ()
 _CACHE_BYTES = 256 << 20
 
 _warned = False
@@ -146,9 +144,7 @@ def saved_verdict() -> verdict.Verdict | str:
 def winners() -> set[str]:
     """The classes of shapes in which `auto` uses a kernel."""
     saved = saved_verdict()
-    if not isinstance(saved, str):
-        return saved.winners
-    return set(WITHOUT_A_VERDICT) if has_cublaslt() else set()
+    return set() if isinstance(saved, str) else saved.winners
 
 
 def _ordinal() -> int:
