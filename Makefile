@@ -12,12 +12,12 @@ BENCHMARKS ?= gemm layouts chain attention prefill reductions rewriting training
   lora experts loading scaling sweep
 
 PYTHON = $(VENV)/bin/python
-PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8
+PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: setup demo test test-all test-slow test-examples test-libraries test-install lint format bench
+.PHONY: setup demo test test-newest test-all test-slow test-examples test-libraries test-install lint format bench
 # The environments share one build folder, so that the kernels are compiled once.
 .NOTPARALLEL:
 
@@ -51,6 +51,12 @@ QUICK_XLA = --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_
 
 test: setup
 	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow"
+
+# The part of `test` that leans most on JAX, for a release that it has not met.
+test-newest: setup
+	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow" \
+	  $(addprefix tests/,core array ir analysis rewrite explain integrations) \
+	  $(addprefix tests/primitives/test_,derivatives.py sharding.py platforms.py)
 
 # What `test` leaves out.
 test-all: test-slow test-examples test-native test-gpu-compile test-gpu-headers
