@@ -1,8 +1,8 @@
 // The parts of NVIDIA's headers that we use, so that building needs no CUDA toolkit. Functions are
 // declared for their types alone: library.h looks them up at run time.
 //
-// tests/gpu_compile/test_vendor.py compiles each user of this file against the real headers too, and
-// the two must give the same machine code.
+// tests/gpu_compile/test_vendor.py compiles each user of this file against the real headers too,
+// and the two must give the same machine code.
 #pragma once
 
 #ifdef JAX_FP8_VENDOR_HEADERS
