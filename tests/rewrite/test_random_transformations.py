@@ -102,6 +102,16 @@ def random_weight(rng):
     return lying(w, rng.permutation(3)[: rng.integers(3)].tolist())
 
 
+def fit_for_shards(w):
+    """With smaller blocks, as docs/arrays.md asks, where `shard_map` would refuse its cuts."""
+    sizes = {axis: w.block[axis] for axis in (1, 2)}
+    cut = [axis for axis, size in sizes.items() if size and SHAPE[axis] // 2 % size]
+    if len(cut) == 2 or None in w.block:
+        for axis in cut:
+            w = fp8.concatenate(fp8.split(w, 2, axis), axis)
+    return w
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("seed", [*range(SEEDS), 181, 632])
@@ -113,6 +123,8 @@ def test_random_transformations(seed):
         names = ["grad" if name == "jvp" else name for name in names]
     position, kind = rng.integers(len(names) + 1), rng.choice(["none", "Auto", "Explicit"])
     x, w = rng.integers(-2, 3, 6).astype(F32), random_weight(rng)
+    if "shard_map" in names[position:] and kind != "none":
+        w = fit_for_shards(w)
 
     def transformed(rewrite):
         function = program(seed)
