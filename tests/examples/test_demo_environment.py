@@ -54,7 +54,7 @@ def test_gpt2(folder):
     output = run("-m", "examples.gpt2", "--model", folder, "--tokens=2", "--rounds=1").stdout
 
     assert len(re.findall(rf"FP8 writes: .{gpt2.PROMPT}", output)) == 2
-    assert f"{_native.cpu_level()} stream_nk" in output
+    assert f"{_native.cpu_level()} stream_kn" in output
 
 
 def test_gpt2_names_a_missing_file(folder):
