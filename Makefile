@@ -71,7 +71,7 @@ test-examples: setup $(DEMO_VENV)/.demo
 LIBRARY_JAX = $(abspath $(VENV))/library-jax
 
 test-libraries: setup
-	jax=$$($(PYTHON) -c 'from tests.optional import *; print(*THEIR_NEWEST_JAX, sep=".")'); \
+	jax=$$($(PYTHON) -c 'from tests.support.optional import *; print(*THEIR_NEWEST_JAX, sep=".")'); \
 	  $(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(LIBRARY_JAX) jax==$$jax jaxlib==$$jax
 	PYTHONPATH=$(LIBRARY_JAX) XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow" \
 	  $(shell grep -rlE --include='test_*.py' 'skip."(flax.nnx|qwix)' tests)
