@@ -43,7 +43,7 @@ setup-gpu: setup
 # Most of the time goes to compiling, so many processes share the GPU.
 test-gpu: setup-gpu
 	JAX_FP8_TEST_GPU=1 JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
-	  $(PYTEST) --maxprocesses=16 -m on_gpu tests/cuda tests/primitives tests/ops
+	  $(PYTEST) --maxprocesses=16 -m "on_gpu and not cpu_only" tests/cuda tests/primitives tests/ops
 
 # Training runs as a user's would: on the kernels that `tune` chose, if it has run.
 bench-gpu: setup-gpu

@@ -36,6 +36,13 @@ bool runs_on(const Family& family, const Hardware& hardware) {
   return family.hopper_only ? hardware.architecture == 90 : hardware.architecture >= 80;
 }
 
+bool has_e3m4(const Call& call) {
+  const auto is_e3m4 = [](const Buffer& buffer) { return buffer.dtype == DType::kE3M4; };
+  return std::ranges::any_of(call.operands, is_e3m4) ||
+         std::ranges::any_of(call.results, is_e3m4) ||
+         call.text("epilogue").value_or("").find("round_e3m4") != std::string_view::npos;
+}
+
 }  // namespace
 
 Selection select_families(std::string_view choice, const std::function<const Names&()>& winners) {
@@ -64,6 +71,7 @@ Site::Site(Call whole) : call(std::move(whole)), family(call.text("family").valu
 Decision decide(std::string_view target, const Call& call, const Selection& selection,
                 const Hardware& hardware) {
   target_named(target);
+  if (has_e3m4(call)) return Declined{"no GPU multiplies e3m4; quantize to e4m3fn for a GPU"};
   Declined last{"no kernel family is selected for it on this GPU"};
   for (const Family& family : kFamilies) {
     if (!selection.families.contains(family.name)) continue;

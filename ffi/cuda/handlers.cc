@@ -31,7 +31,8 @@ ffi::Error run_stage(CUstream stream, ffi::ScratchAllocator scratch, ffi::Remain
       Runtime::installed()->load(target, site, stream);
     } else {
       Runtime::installed()->launch(target, site, stream, [&](size_t bytes) {
-        const std::optional<void*> memory = scratch.Allocate(bytes, kWorkspaceAlignment);
+        // XLA refuses a larger alignment. Only cuBLASLt needs one, and its calls bring their own.
+        const std::optional<void*> memory = scratch.Allocate(bytes, 16);
         if (!memory) throw std::bad_alloc();
         return *memory;
       });

@@ -8,6 +8,7 @@ from jax import ShapeDtypeStruct as Spec
 
 from jax_fp8._native import cuda as backend
 from jax_fp8._src.cuda_tuning.trials import TRIALS
+from tests.support import E3M4
 from tests.support.cuda_cases import (
     BF16,
     E4M3,
@@ -24,6 +25,7 @@ from tests.support.cuda_cases import (
     reduce_case,
 )
 from tests.support.cuda_shapes import BLOCKS, ROWS, TILES, experts, linear, side
+from tests.support.manual import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
@@ -122,6 +124,27 @@ def test_variants(name):
 def test_the_kernels_that_tune_times(trial):
     op, args = trial.cases()[0]
     compile_log(trial.family, Case(op.requests(None, args)[0], []), 90)
+
+
+def test_no_array_of_structs_has_two_dimensions():
+    """NVRTC would construct only its first row, where the model's compiler constructs them all."""
+    # FourSums has nothing to construct.
+    pattern = r"\b(?!FourSums)[A-Z]\w+(?:<.*>)? \w+\[[^]]+]\[|using \w+ = [A-Z].*];"
+    assert re.search(pattern, "Extremes found[2][kSets];")
+    assert re.search(pattern, "using Slice = Codes<kType, 4>[kRows];")
+    files = list((ROOT / "ffi/cuda/kernels").iterdir())
+    assert files and not [line for path in files for line in re.findall(pattern, path.read_text())]
+
+
+def test_e3m4_is_declined_by_name():
+    for case in (
+        linear(16, 4096, [BF16], [E3M4, ROWS]),
+        linear(64, 64, [BF16], [E4M3], epilogue="round_e3m4 acc; out v0"),
+        reduce_case(Spec((64, 64), E3M4), "max", ROWS),
+        quantize_case(Spec((64, 64), BF16), E3M4, ROWS),
+    ):
+        plan = backend.plan(case.request.describe(), "wgmma", 90, 132)
+        assert plan == {"declined": "no GPU multiplies e3m4; quantize to e4m3fn for a GPU"}
 
 
 def test_a_failed_compile_shows_the_log():

@@ -1,4 +1,7 @@
 // Names that every kernel uses. NVRTC has no standard library.
+//
+// An array of structs must have one dimension. Of one with two, NVRTC 13.0 and 13.5 construct only
+// the first row, and say nothing.
 #pragma once
 
 #include "arguments.h"

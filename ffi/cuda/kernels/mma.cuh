@@ -20,7 +20,9 @@ DEVICE constexpr bool within_k(int k) { return kK % (kDepth * kStep) == 0 || k <
 template <typename Side, Access kAccess, int kRows>
 class Reader {
  public:
-  using Slice = Codes<Side::kType, kSpan>[kRows];
+  struct Slice {
+    Codes<Side::kType, kSpan> rows[kRows];
+  };
 
   // Which of the warp's rows is row i of a quad. The choice keeps neighbouring loads together.
   static DEVICE int warp_row(int quad, int i) {
@@ -43,12 +45,12 @@ class Reader {
     const int k = step_start + thread_index() % 4 * kSpan;
     UNROLL for (int i = 0; i < kRows / kTogether; ++i) {
       if constexpr (kAccess == Access::along_k) {
-        if (within_k(k)) slice[i].load(rows_[i], k);
+        if (within_k(k)) slice.rows[i].load(rows_[i], k);
       } else {
         UNROLL for (int j = 0; j < kSpan; ++j) {
           Codes<Side::kType, kTogether> column;
           if (within_k(k + j)) column.load(rows_[i], k * Side::kKStride + j * Side::kKStride);
-          UNROLL for (int r = 0; r < kTogether; ++r) slice[i + r].set(j, column.get(r));
+          UNROLL for (int r = 0; r < kTogether; ++r) slice.rows[i + r].set(j, column.get(r));
         }
       }
     }
@@ -103,9 +105,9 @@ struct WarpProduct {
   DEVICE void add_step(const LhsReader::Slice& lhs, const RhsReader::Slice& rhs,
                        const StepScales& scales) {
     Widened<kTerms, kSpan> left[kFragmentsM], right[2];
-    UNROLL for (int m = 0; m < kFragmentsM; ++m) left[m].assign(lhs[m]);
+    UNROLL for (int m = 0; m < kFragmentsM; ++m) left[m].assign(lhs.rows[m]);
     UNROLL for (int n = 0; n < kFragmentsN; ++n) {
-      UNROLL for (int i = 0; i < 2; ++i) right[i].assign(rhs[2 * n + i]);
+      UNROLL for (int i = 0; i < 2; ++i) right[i].assign(rhs.rows[2 * n + i]);
       UNROLL for (int m = 0; m < kFragmentsM; ++m) {
         float part[4] = {};
         UNROLL for (int term = kTerms - 1; term >= 0; --term) {

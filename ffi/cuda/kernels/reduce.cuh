@@ -66,21 +66,22 @@ DEVICE void find_ranks(const Arguments& args, const Team& team, u32 (&ranks)[kRe
   // A word of 8-bit codes makes two sets of halves: its even bytes, then its odd ones.
   constexpr int kPerWord = 4 / T::kBytes, kSetsPerWord = kPerWord / 2;
   constexpr int kWords = ceil_div(kPatchCols, kPerWord), kKept = kSlots == 1 ? 1 : kWords;
-  Extremes extremes[kKept][kSetsPerWord];
+  Extremes extremes[kKept * kSetsPerWord];
   bool any = false;
   team.for_each_patch([&](const Patch& patch) {
     Vector codes;
     codes.load(args.input, patch.input);
     UNROLL for (int word = 0; word < kWords; ++word) {
       UNROLL for (int set = 0; set < kSetsPerWord; ++set) {
-        extremes[word % kKept][set].add(codes.words[word] << 8 * (kSetsPerWord - 1 - set));
+        extremes[word % kKept * kSetsPerWord + set].add(codes.words[word]
+                                                        << 8 * (kSetsPerWord - 1 - set));
       }
     }
     any = true;
   });
   if (!any) return;
   UNROLL for (int i = 0; i < lesser(kPatchCols, kKept * kPerWord); ++i) {
-    const Extremes& found = extremes[i / kPerWord][i % kSetsPerWord];
+    const Extremes& found = extremes[i / kPerWord * kSetsPerWord + i % kSetsPerWord];
     UNROLL for (int result = 0; result < kResults; ++result) {
       u32& rank = ranks[result * kSlots + i % kSlots];
       rank = greater(rank, found.rank(i % kPerWord / kSetsPerWord, result));

@@ -21,6 +21,7 @@ XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
 }
 
 XLA_FFI_Error* allocate(XLA_FFI_DeviceMemory_Allocate_Args* args) {
+  if (args->alignment > 16) fail("XLA gives no scratch memory that is aligned to over 16 bytes");
   args->data = std::memset(std::malloc(args->size), 0xFF, args->size);
   call_state.regions.push_back({static_cast<char*>(args->data), args->size, true});
   return nullptr;
