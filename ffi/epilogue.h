@@ -44,6 +44,7 @@ inline constexpr int kMaxValues = 1 + kMaxSides + kMaxConstants + kMaxSteps;
   X(kRoundE5M2, "round_e5m2", 1)         \
   X(kRoundE4M3FNUZ, "round_e4m3fnuz", 1) \
   X(kRoundE5M2FNUZ, "round_e5m2fnuz", 1) \
+  X(kRoundE3M4, "round_e3m4", 1)         \
   X(kRoundBF16, "round_bf16", 1)         \
   X(kRoundF16, "round_f16", 1)
 

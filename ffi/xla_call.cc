@@ -15,6 +15,8 @@ constexpr ffi::DataType xla_type_of(DType dtype) {
       return ffi::DataType::F8E4M3FNUZ;
     case DType::kE5M2FNUZ:
       return ffi::DataType::F8E5M2FNUZ;
+    case DType::kE3M4:
+      return ffi::DataType::F8E3M4;
     case DType::kBF16:
       return ffi::DataType::BF16;
     case DType::kF16:

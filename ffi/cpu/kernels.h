@@ -16,6 +16,11 @@
 
 namespace jax_fp8::cpu {
 
+// The formats that recipes give to weights and caches, which are worth kernels of their own.
+JAX_FP8_INLINE constexpr bool is_weight_format(DType t) {
+  return t == DType::kE4M3FN || t == DType::kE3M4;
+}
+
 // A 2-D window of an array. Columns are contiguous, and kernels read nothing outside it.
 struct Window {
   DType dtype;
@@ -62,15 +67,16 @@ struct StreamArgs {
 };
 
 struct StreamKernel {
-  // Returns false if it met a NaN code and read it as a number, which keeps that test off the
-  // fast path.
+  // Returns false if it read a NaN or an infinity as a number, which keeps that test off the fast
+  // path.
   bool (*run)(const StreamArgs&);
   // Puts whole chunks of a row of `few` into the form that `run` reads, in place. May be null.
   void (*arrange)(float* values, int64_t count) = nullptr;
   // If set, `few` is instead AMX tiles, with each term of each row apart. This packs them from f32
   // rows of whole chunks, in order of K.
   void (*pack_tiles)(const Window& rows, int terms, float* to) = nullptr;
-  // A faster kernel for e4m3fn, if the CPU multiplies subnormals at full speed. May be null.
+  // A faster kernel for a weight format, if the CPU multiplies subnormals at full speed. May be
+  // null.
   const StreamKernel* by_subnormals = nullptr;
 };
 

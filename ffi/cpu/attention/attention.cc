@@ -1,6 +1,7 @@
 // Cuts attention into tasks. No cut depends on the number of threads in a way that reorders a sum.
 #include "cpu/attention/tile.h"
 #include "cpu/runtime/float_mode.h"
+#include "cpu/runtime/infinities.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/targets.h"
 
@@ -22,16 +23,15 @@ constexpr int64_t kLeastTermDepth = 64;
 
 bool packs(const AttentionProblem& p) { return p.rows > kStreamRows; }
 
-// bf16 must hold the vectors, and a zero term times an infinity would be NaN.
-bool meets_terms(const Vectors& v) {
+// bf16 must hold the vectors.
+bool takes_terms(const Vectors& v) {
   const bool scales_after = !v.scale.present() || v.scale.cols.is_constant();
-  return is_fp8(v.dtype) && !format_of(v.dtype).has_infinity && scales_after &&
-         v.depth >= kLeastTermDepth;
+  return is_fp8(v.dtype) && meets_terms(v.dtype) && scales_after && v.depth >= kLeastTermDepth;
 }
 
 Multiplier multiplier(const AttentionProblem& p, const Kernels& kernels) {
   if (!packs(p)) return Multiplier::kStream;
-  const bool splits = kernels.tuning.splits_f32 && meets_terms(p.key) && meets_terms(p.value);
+  const bool splits = kernels.tuning.splits_f32 && takes_terms(p.key) && takes_terms(p.value);
   return splits ? Multiplier::kBf16Terms : Multiplier::kF32;
 }
 

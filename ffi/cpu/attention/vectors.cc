@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cpu/runtime/infinities.h"
+
 namespace jax_fp8::cpu {
 
 VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int64_t length,
@@ -88,6 +90,7 @@ void VectorProduct::stream(const Rows& rows, const Window& vectors, const Rows& 
 void VectorProduct::pack() {
   const Window from = read(block_);
   const int64_t group = kernels_.group, stride = padded_stride(from.cols);
+  has_infinity_ = paired_ && holds_rare_infinity(kernels_, from);
   if (!dots_) {
     const Words panels{panels_, group, panel_stride_};
     paired_ ? kernels_.bf16->pair_rows(from, 2 * words(from.rows), panels)
@@ -145,8 +148,8 @@ void VectorProduct::multiply_panels(const Rows& rows, Range depth, const float* 
 }
 
 void VectorProduct::multiply(const Rows& rows, Range keys, const Rows& out) {
-  if (!packs_) return stream(rows, read(keys), out);
-  if (!std::exchange(is_packed_, true)) pack();
+  if (packs_ && !std::exchange(is_packed_, true)) pack();
+  if (!packs_ || has_infinity_) return stream(rows, read(keys), out);
   const int64_t group = kernels_.group, skipped = keys.start - block_.start;
   if (sums_ == Sums::kOverPositions)
     return multiply_panels(rows, {0, keys.count}, panels_ + words(skipped) * group, v_.depth, out);

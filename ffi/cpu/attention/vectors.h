@@ -65,7 +65,7 @@ class VectorProduct {
 
   const void *data_ = nullptr, *scale_ = nullptr;
   Range block_ = {};
-  bool has_scales_ = false, is_packed_ = false;
+  bool has_scales_ = false, is_packed_ = false, has_infinity_ = false;
   Lookahead next_block_;
 };
 

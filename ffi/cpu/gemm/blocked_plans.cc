@@ -3,6 +3,7 @@
 
 #include "cpu/gemm/candidates.h"
 #include "cpu/gemm/tile_product.h"
+#include "cpu/runtime/infinities.h"
 
 namespace jax_fp8::cpu {
 namespace {
@@ -24,9 +25,7 @@ bool can_pair(const GemmProblem& p, const Kernels& kernels) {
   }
   const bool splits_lhs = bf16_terms(p.lhs.dtype, p.wide_precision) > 1;
   if (!splits_lhs && bf16_terms(p.rhs.dtype, p.wide_precision) == 1) return true;
-  // A zero term times an infinity would be NaN, so the other operand must have none.
-  const DType other = splits_lhs ? p.rhs.dtype : p.lhs.dtype;
-  return kernels.tuning.splits_f32 && !format_of(other).has_infinity;
+  return kernels.tuning.splits_f32 && meets_terms(splits_lhs ? p.rhs.dtype : p.lhs.dtype);
 }
 
 // Strips are packed along K by every tile that uses them, and panels across K, once. So the larger

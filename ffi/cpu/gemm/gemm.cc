@@ -1,11 +1,13 @@
 // Runs a product's schedule, and takes each tile from its sums to its results.
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <utility>
 
 #include "cpu/gemm/epilogue_runner.h"
 #include "cpu/gemm/schedule.h"
 #include "cpu/gemm/tile_product.h"
+#include "cpu/runtime/infinities.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/targets.h"
 
@@ -61,16 +63,31 @@ class Worker {
                                             plan.swapped ? tile.rows : tile.cols, lookaheads_);
       tile.epilogue_arrays = std::span(lookaheads_).first(count);
       const SumsTile sums = sums_of(tile, batch, lhs, rhs);
-      return blocked_product(tile, *blocked_, [&](Range rows) {
-        finish(plan, plan.swapped ? sums : sums.part(rows));
-      });
+      blocked_product(tile, *blocked_,
+                      [&](Range rows) { finish(plan, plan.swapped ? sums : sums.part(rows)); });
+      if (plan.paired) look_for_infinity(tile);
+      return;
     }
+    look_for_infinity(tile);
     finish(plan, sums_of(tile, batch, lhs, rhs));
   }
 
   const AbsMaxBits& absmax() const { return absmax_; }
+  bool met_infinity() const { return met_infinity_; }
 
  private:
+  // The sums are few, so the codes are read again only if some sum is NaN.
+  void look_for_infinity(const TileProduct& t) {
+    if (!has_rare_infinities(p_.lhs.dtype) && !has_rare_infinities(p_.rhs.dtype)) return;
+    for (int64_t row = 0; row < t.rows.count; ++row) {
+      if (kernels_.absmax(t.sums + row * t.sums_stride, t.cols.count) > bits_of(kInfinity)) {
+        met_infinity_ |= holds_rare_infinity(kernels_, t.strip.window(t.rows, {0, t.k})) ||
+                         holds_rare_infinity(kernels_, t.panel.window(t.cols, {0, t.k}));
+        return;
+      }
+    }
+  }
+
   void start_section(const Section& section) {
     const GemmPlan& plan = section.plan;
     const int64_t tall = padded_stride(plan.tile_rows), wide = padded_stride(plan.tile_cols);
@@ -136,7 +153,16 @@ class Worker {
   std::optional<BlockedScratch> blocked_;
   Lookahead lookaheads_[kMaxEpilogueArrays];
   AbsMaxBits absmax_ = {};
+  bool met_infinity_ = false;
 };
+
+// The level, with every kernel but the blocked one in f32 priced out.
+Kernels in_plain_f32(Kernels kernels) {
+  Costs& costs = kernels.tuning.costs;
+  costs.stream_nk = costs.staged_nk = costs.stream_kn = {kInfinity, 0};
+  kernels.bf16 = nullptr;
+  return kernels;
+}
 
 }  // namespace
 
@@ -152,6 +178,7 @@ void run(const GemmProblem& p, const Kernels& kernels, const Pool& pool) {
   const SharedScratch shared(schedule.shared_floats);
   std::mutex mutex;
   AbsMaxBits absmax = {};
+  std::atomic<bool> met_infinity = false;
   run_stages(pool, schedule.threads, schedule.stage_ends, [&](TaskQueue& queue) {
     Worker worker(p, kernels, shared.data());
     while (const auto task = queue.take()) {
@@ -159,11 +186,13 @@ void run(const GemmProblem& p, const Kernels& kernels, const Pool& pool) {
           *std::ranges::upper_bound(schedule.sections, *task, {}, &Section::end_task);
       worker.run(section, *task - section.first_task);
     }
+    if (worker.met_infinity()) met_infinity = true;
     // Most products have no absmax, and need not queue for the lock.
     if (worker.absmax() == AbsMaxBits{}) return;
     const std::lock_guard lock(mutex);
     for (int i = 0; i < kMaxResults; ++i) absmax[i] = std::max(absmax[i], worker.absmax()[i]);
   });
+  if (met_infinity) return run(p, in_plain_f32(kernels), pool);
   for (size_t i = 0; i < p.results.size(); ++i) {
     const float largest = float_from_bits(absmax[i]);
     if (p.epilogue.results[i].absmax)

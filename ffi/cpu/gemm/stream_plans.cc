@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "cpu/gemm/candidates.h"
+#include "cpu/runtime/infinities.h"
 
 namespace jax_fp8::cpu {
 namespace {
@@ -23,8 +24,7 @@ int tiled_terms(const ProductShape& s) {
 
 bool terms_fit_tiles(const ProductShape& s) {
   const DType weight = s.weight().dtype;
-  // A zero term times an infinity would be NaN.
-  return is_fp8(weight) && (tiled_terms(s) == 1 || !format_of(weight).has_infinity) &&
+  return is_fp8(weight) && (tiled_terms(s) == 1 || meets_terms(weight)) &&
          s.rows() * tiled_terms(s) <= kMaxTiledColumns;
 }
 

@@ -34,7 +34,7 @@ void widen_few(const TileProduct& t, Range k, const StreamScratch& s) {
 
 bool can_use_subnormals(const TileProduct& t, Range k, const StreamScratch& s) {
   if (!t.plan.stream->by_subnormals || !t.kernels.tuning.fast_subnormals) return false;
-  if (t.panel.dtype() != DType::kE4M3FN) return false;
+  if (!is_weight_format(t.panel.dtype())) return false;
   for (int64_t i = 0; i < t.rows.count; ++i) {
     if (t.kernels.absmax(s.few + i * s.few_stride, k.count) >= bits_of(kSubnormalStreamLimit))
       return false;
@@ -65,11 +65,11 @@ const StreamKernel& pack_tiles(const TileProduct& t, Range k, const StreamScratc
   return *t.plan.stream;
 }
 
-// A NaN weight makes its whole column of the result NaN.
+// A NaN weight makes its whole column of the result NaN. For an infinity, see infinities.h.
 void poison_nan_columns(const TileProduct& t, const Window& weight) {
   for (int64_t i = 0; i < weight.rows; ++i) {
     for (int64_t j = 0; j < weight.cols; ++j) {
-      if (!std::isnan(read_element(weight.data, weight.dtype, i * weight.stride + j))) continue;
+      if (std::isfinite(read_element(weight.data, weight.dtype, i * weight.stride + j))) continue;
       const int64_t col = t.panel.k_contiguous() ? i : j;
       for (int64_t row = 0; row < t.rows.count; ++row) t.sums[row * t.sums_stride + col] = kNaN;
     }

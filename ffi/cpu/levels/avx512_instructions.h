@@ -28,8 +28,8 @@ struct Avx512 {
   static JAX_FP8_INLINE U16 load_extended(const char* codes) {
     return (U16)_mm512_cvtepi8_epi16(load<__m256i>(codes));
   }
-  static JAX_FP8_INLINE U16 shift_even(U8 codes) {
-    return (U16)_mm512_maddubs_epi16(_mm512_set1_epi16(0x0080), (__m512i)codes);
+  static JAX_FP8_INLINE U16 shift_even(U8 codes, int bits) {
+    return (U16)_mm512_maddubs_epi16(_mm512_set1_epi16(1 << bits), (__m512i)codes);
   }
   static JAX_FP8_INLINE bool any(I8 mask) { return _mm512_movepi8_mask((__m512i)mask); }
 };

@@ -20,8 +20,8 @@ struct Avx512 {
     const U16 extended = (U16) __builtin_convertvector(load<Vector<int8_t, kGroup>>(codes), I16);
     return model_fault == ModelFault::kSignExtension ? extended & 0xFF : extended;
   }
-  static __attribute__((noinline)) U16 shift_even(const U8& codes) {
-    return (U16)((I16)((U16)codes << 8) >> 1);
+  static __attribute__((noinline)) U16 shift_even(const U8& codes, int bits) {
+    return (U16)((I16)((U16)codes << 8) >> (8 - bits));
   }
   static __attribute__((noinline)) bool any(const I8& mask) {
     const int lanes = model_fault == ModelFault::kNanMask ? 32 : 64;

@@ -16,7 +16,9 @@ struct Neon {
   static JAX_FP8_INLINE U16 load_extended(const char* codes) {
     return (U16)vmovl_s8(load<int8x8_t>(codes));
   }
-  static JAX_FP8_INLINE U16 shift_even(U8 codes) { return (U16)((I16)((U16)codes << 8) >> 1); }
+  static JAX_FP8_INLINE U16 shift_even(U8 codes, int bits) {
+    return (U16)((I16)((U16)codes << 8) >> (8 - bits));
+  }
   static JAX_FP8_INLINE bool any(I8 mask) { return vmaxvq_u8((uint8x16_t)mask); }
 };
 

@@ -3,9 +3,11 @@
 #include "cpu/runtime/self_check.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <random>
 
+#include "cpu/runtime/infinities.h"
 #include "cpu/runtime/launches.h"
 #include "cpu/runtime/trial.h"
 
@@ -29,6 +31,8 @@ std::vector<DType> fp8_types() {
 constexpr int64_t kFew = 1, kSome = 6, kMore = 9, kMany = 27;
 // AMX stages those too, and takes only this many to its blocked kernel.
 constexpr int64_t kMost = kMaxTiledColumns + 1;
+// The columns and the depth of a weight that has every code.
+constexpr int64_t kCodes = 256, kCodeDepth = 67;
 
 // A block size of 0 is the whole axis.
 struct Scaling {
@@ -112,26 +116,37 @@ class Checker {
 
   // Each column of the result sees one code among zeros: NaN, infinities and subnormals too.
   void check_codes() {
-    constexpr int64_t kCodes = 256, kDepth = 67;
     for (const DType format : fp8_types()) {
       for (const bool along_k : {true, false}) {
-        Array codes(format, along_k ? Shape{kCodes, kDepth} : Shape{kDepth, kCodes});
-        for (int64_t code = 0; code < kCodes; ++code) {
-          codes.bytes[along_k ? code * kDepth + code % kDepth : code % kDepth * kCodes + code] =
-              code;
-        }
+        const Array codes = one_code_each(format, along_k, !has_rare_infinities(format));
         for (const auto& [m, wide] : {std::pair{kFew, kBF16},
                                       {kFew, kF32},
                                       {kSome, kF32},
                                       {kSome, kBF16},
                                       {kMost, kBF16}}) {
-          Trial trial = product(m, 0, kDepth, wide, format, along_k);
-          trial.operands[1] = codes;
-          trial.results = {Array(kF32, {m, kCodes})};
-          check(trial);
+          check_product_with(codes, m, wide, along_k);
         }
       }
     }
+    // These send the whole product to another kernel, and so are tried apart.
+    check_product_with(one_code_each(kE3M4, true, true), kSome, kF32, true);
+  }
+
+  static Array one_code_each(DType format, bool along_k, bool with_infinities) {
+    Array codes(format, along_k ? Shape{kCodes, kCodeDepth} : Shape{kCodeDepth, kCodes});
+    for (int64_t code = 0; code < kCodes; ++code) {
+      const int64_t k = code % kCodeDepth;
+      if (with_infinities || !std::isinf(decode(format, code)))
+        codes.bytes[along_k ? code * kCodeDepth + k : k * kCodes + code] = code;
+    }
+    return codes;
+  }
+
+  void check_product_with(const Array& codes, int64_t m, DType wide, bool along_k) {
+    Trial trial = product(m, 0, kCodeDepth, wide, codes.dtype, along_k);
+    trial.operands[1] = codes;
+    trial.results = {Array(kF32, {m, kCodes})};
+    check(trial);
   }
 
   // K ends in a part of a block. In the last two it is longer than any level's slice.
@@ -148,7 +163,7 @@ class Checker {
           if (is_fp8(lhs)) add_scale(trial, "lhs", {scaling.dtype, 1, scaling.k}, true);
           check(trial);
         }
-        // f32 by a format with infinities stays in f32 at every level.
+        // f32 by e5m2 stays in f32 at every level.
         Trial in_f32 = product(kMany, 35, 270, kF32, kE5M2, along_k);
         add_scale(in_f32, "rhs", scaling, along_k);
         check(in_f32);
@@ -216,7 +231,7 @@ class Checker {
   }
 
   void check_reductions() {
-    for (const DType dtype : {kE4M3FN, kE5M2FNUZ, kBF16, kF16}) {
+    for (const DType dtype : {kE4M3FN, kE5M2FNUZ, kE3M4, kBF16, kF16}) {
       Array input = integers(dtype, {9, 150});
       reference_.narrow(&kNaN, 1, dtype, advance(input.bytes.data(), dtype, 301));
       for (const Shape& block : {Shape{1, 0}, {0, 1}, {1, 6}}) {
@@ -268,7 +283,7 @@ class Checker {
     }
     for (int64_t rows = 1; rows <= 4; ++rows) check(attention(rows, 7, 101, kE4M3FN));
     // Deep enough for AMX.
-    check(attention(17, 45, 70, kE4M3FN));
+    for (const DType format : {kE4M3FN, kE3M4}) check(attention(17, 45, 70, format));
     for (const DType wide : {kBF16, kF16, kF32}) check(attention(2, 7, 70, wide));
     for (const int64_t rows : {2, 9}) {
       Trial masked = attention(rows, 300, 5, kE4M3FN);

@@ -161,6 +161,24 @@ JAX_FP8_INLINE F32 spread_scales(const float* scales) {
 // Elements that a stream kernel decodes at once.
 constexpr int kChunk = 2 * kGroup;
 
+// Notes whether any code that it has seen is NaN or infinite, at two instructions a vector.
+template <typename Instructions, DType kType>
+class NonFiniteWitness {
+ public:
+  JAX_FP8_INLINE void see(U8 codes) {
+    greatest_ = greater(greatest_, format_of(kType).fnuz ? codes ^ 0x7F : codes | 0x80);
+    pin(greatest_);
+  }
+  JAX_FP8_INLINE bool met_non_finite() const {
+    return Instructions::any((I8)(greatest_ > kGreatestFinite));
+  }
+
+ private:
+  static constexpr uint8_t kGreatestFinite =
+      format_of(kType).fnuz ? 0xFE : format_of(kType).largest_code | 0x80;
+  U8 greatest_ = {};
+};
+
 // How a level decodes. A level derives from this, and replaces what it can do faster.
 template <DType kType>
 struct Decoder {
@@ -170,8 +188,8 @@ struct Decoder {
     out[1] = load_values<kType>(from + kLanes * size_of(kType));
   }
 
-  // Two groups in split_pairs order, divided by kChunkFactor. NaN codes may read as numbers if
-  // met_nan() says so afterwards.
+  // Two groups in split_pairs order, divided by kChunkFactor. NaN and infinities may read as
+  // numbers if met_non_finite() says so afterwards.
   JAX_FP8_INLINE void chunk(const char* from, F32 (&out)[4]) {
     JAX_FP8_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -187,7 +205,7 @@ struct Decoder {
     }
   }
   static constexpr float kChunkFactor = 1;
-  JAX_FP8_INLINE bool met_nan() const { return false; }
+  JAX_FP8_INLINE bool met_non_finite() const { return false; }
 };
 
 }  // namespace

@@ -52,6 +52,7 @@ void apply(Op op, const float* first, const float* second, const float* third, i
     STEP(kRoundE5M2, round_through<DType::kE5M2>(a))
     STEP(kRoundE4M3FNUZ, round_through<DType::kE4M3FNUZ>(a))
     STEP(kRoundE5M2FNUZ, round_through<DType::kE5M2FNUZ>(a))
+    STEP(kRoundE3M4, round_through<DType::kE3M4>(a))
     STEP(kRoundBF16, round_through<DType::kBF16>(a))
     STEP(kRoundF16, round_through<DType::kF16>(a))
   }

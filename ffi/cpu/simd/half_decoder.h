@@ -2,7 +2,7 @@
 // a power of two, subnormals included. A level supplies the instructions:
 //   widen(U16 halves, F32& low, F32& high)
 //   U16 load_extended(const char* codes): a group of codes, each sign-extended to 16 bits
-//   U16 shift_even(U8 codes): the even codes, sign-extended and shifted left by 7
+//   U16 shift_even(U8 codes, int bits): the even codes, sign-extended and shifted left by up to 7
 //   bool any(I8 mask)
 #pragma once
 
@@ -36,21 +36,28 @@ struct HalfDecoder<Instructions, DType::kE5M2> : Decoder<DType::kE5M2> {
 };
 
 template <typename Instructions, DType kType>
-  requires(is_fp8(kType) && format_of(kType).mantissa_bits == 3)
-struct HalfDecoder<Instructions, kType> {
-  static constexpr float kChunkFactor = power_of_two(15 - format_of(kType).bias);
-  // A code sign-extended and shifted left by 7 has a stray copy of its sign, in the exponent.
-  static constexpr uint16_t kStraySign = 0x4000, kKeep = 0xBF80;
+  requires(is_fp8(kType) && format_of(kType).mantissa_bits > 2)
+struct HalfDecoder<Instructions, kType> : NonFiniteWitness<Instructions, kType> {
+  static constexpr Format kFormat = format_of(kType);
+  static constexpr float kChunkFactor = power_of_two(15 - kFormat.bias);
+  static constexpr int kShift = 10 - kFormat.mantissa_bits;
+  // A code that is sign-extended and shifted has stray copies of its sign, in the exponent.
+  static constexpr uint16_t kKeep = 0x8000 | 0x7F << kShift,
+                            kStraySigns = 0x8000 - (0x80 << kShift);
+  // Adding this carries into those bits only from a code that is not finite. Set, they make it the
+  // same in f16.
+  static constexpr uint16_t kToCarry = (0x7F - kFormat.largest_code) << kShift;
 
   // Divided by kChunkFactor.
   static JAX_FP8_INLINE void unscaled_group(const char* from, F32 (&out)[2]) {
-    U16 halves = Instructions::load_extended(from) << 7;
-    if constexpr (format_of(kType).fnuz) {
+    U16 halves = Instructions::load_extended(from) << kShift;
+    if constexpr (kFormat.fnuz) {
       halves &= kKeep;
       halves |= (U16)(halves == 0x8000);
     } else {
-      // Adding one carries into the stray bit only from NaN, where that bit makes an f16 NaN.
-      halves ^= (halves + 0x80) & kStraySign;
+      // The carry must pass through every stray bit, and a lone one flips whatever it is.
+      if constexpr (kShift < 7) halves |= kStraySigns;
+      halves ^= (halves + kToCarry) & kStraySigns;
     }
     Instructions::widen(halves, out[0], out[1]);
   }
@@ -63,18 +70,12 @@ struct HalfDecoder<Instructions, kType> {
 
   JAX_FP8_INLINE void chunk(const char* from, F32 (&out)[4]) {
     const U8 codes = load<U8>(from);
-    // Only a NaN code maps to 0xFF.
-    witness_ = greater(witness_, format_of(kType).fnuz ? codes ^ 0x7F : codes | 0x80);
-    pin(witness_);
-    const U16 even = Instructions::shift_even(codes), odd = (U16)((I16)codes >> 1);
+    this->see(codes);
+    const U16 even = Instructions::shift_even(codes, kShift);
+    const U16 odd = (U16)((I16)codes >> (8 - kShift));
     Instructions::widen(even & kKeep, out[0], out[2]);
     Instructions::widen(odd & kKeep, out[1], out[3]);
   }
-
-  JAX_FP8_INLINE bool met_nan() const { return Instructions::any((I8)(witness_ == 0xFF)); }
-
- private:
-  U8 witness_ = {};
 };
 
 }  // namespace

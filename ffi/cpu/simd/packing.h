@@ -15,7 +15,7 @@ void widen(const Window& window, const Words& words) {
     const Words to = words;
     for (int64_t row = 0; row < from.rows; ++row) {
       float* out = to.data + row * to.row_stride;
-      for_each_piece<kGroup * size_of(kType), kType == DType::kE4M3FN ? 4 : 1>(
+      for_each_piece<kGroup * size_of(kType), is_weight_format(kType) ? 4 : 1>(
           advance(from.data, kType, row * from.stride), from.cols * size_of(kType),
           [&](const char* piece, int64_t) __attribute__((always_inline)) {
             F32 values[2];

@@ -143,7 +143,7 @@ bool staged_along_k(const StreamArgs& given) {
         }
       }
     }
-    clean = !decoder.met_nan();
+    clean = !decoder.met_non_finite();
   });
   return clean;
 }

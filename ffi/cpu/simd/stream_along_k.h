@@ -170,7 +170,7 @@ __attribute__((noinline)) bool stream_rows(const StreamArgs& args) {
   const int64_t spread = args.weight.rows / kColumns;
   for (int64_t n = 0; n < spread; ++n) dot.template operator()<kColumns>(n, spread);
   for (int64_t n = spread * kColumns; n < args.weight.rows; ++n) dot.template operator()<1>(n, 0);
-  return !method.met_nan();
+  return !method.met_non_finite();
 }
 
 // More rows than the registers hold take several passes. The later ones find the weight in L2.

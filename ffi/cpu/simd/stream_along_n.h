@@ -236,7 +236,7 @@ __attribute__((noinline)) bool sweep(const StreamArgs& args, const Slab& slab) {
     pass.totals += rows * kChunk;
     if (slab.scales) pass.scales += kChunk;
   }
-  return !method.met_nan();
+  return !method.met_non_finite();
 }
 
 // Adds the totals, times `factor`, to `out`.

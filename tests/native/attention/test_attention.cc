@@ -35,7 +35,7 @@ LEVEL_TEST(every_tail_in_both_layouts) {
 }
 
 LEVEL_TEST(every_format_and_kind_of_scale) {
-  for (const DType dtype : {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBF16, kF16, kF32}) {
+  for (const DType dtype : {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4, kBF16, kF16, kF32}) {
     for (const int64_t rows : {3, 10}) {
       Attend attend = random_attention({2, rows, 1, 40, 72}, dtype, random_bits() % 2);
       attend.key.add_scale(any_of({kE8M0, kBF16}), any_of<Shape>({{0, 0, 0}, {1, 32, 32}}));
@@ -80,7 +80,7 @@ LEVEL_TEST(deep_fp8_vectors_meet_bf16_terms) {
   for (const bool along_depth : {true, false}) {
     for (const auto& [rows, length] : {std::pair{9, 1}, {16, 33}, {17, 95}, {33, 290}, {70, 40}}) {
       Attend attend = random_attention({1, rows, 1, length, 64 + rows % 16, 97 - rows % 32},
-                                       any_of({kE4M3FN, kE4M3FNUZ, kE5M2FNUZ}), along_depth);
+                                       any_of({kE4M3FN, kE4M3FNUZ, kE5M2FNUZ, kE3M4}), along_depth);
       CHECK(runs_on_terms(attend, level));
       add_window(attend, length / 4 + 1, length);
       CHECK(runs_on_terms(attend, level));
@@ -95,6 +95,19 @@ LEVEL_TEST(deep_fp8_vectors_meet_bf16_terms) {
   scaled.value.add_scale(kF32, {1, 1, 32});
   CHECK(!runs_on_terms(scaled, level));
   CHECK(!runs_on_terms(random_attention({2, 10, 1, 40, 72}, kE5M2), level));
+}
+
+LEVEL_TEST(infinities_of_e3m4_are_exact) {
+  for (const int64_t rows : {2, 17}) {
+    Attend attend = random_attention({1, rows, 1, 40, 64}, kE3M4);
+    // Rows that bf16 holds have terms of zero. The first key then scores minus infinity.
+    for (int64_t i = 0; i < attend.query.size(); ++i) attend.query.set(i, 0.25);
+    attend.key.data.set(0, -INFINITY);
+    attend.value.data.set(64 + 3, INFINITY);
+    const Array result = solved(attend.request(), level).results[0];
+    for (int64_t i = 0; i < result.size(); ++i)
+      CHECK(i % 64 == 3 ? result.get(i) == INFINITY : std::isfinite(result.get(i)));
+  }
 }
 
 LEVEL_TEST(a_hidden_nan_stays_out_of_a_strip_that_multiplies_it) {

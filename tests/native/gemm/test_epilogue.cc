@@ -136,6 +136,7 @@ constexpr Step kExactSteps[] = {
     STEP("round_e5m2 s0", rounded(kE5M2, a)),
     STEP("round_e4m3fnuz s0", rounded(kE4M3FNUZ, a)),
     STEP("round_e5m2fnuz s0", rounded(kE5M2FNUZ, a)),
+    STEP("round_e3m4 s0", rounded(kE3M4, a)),
     STEP("round_bf16 s0", rounded(kBF16, a)),
     STEP("round_f16 s0", rounded(kF16, a)),
 };
@@ -180,7 +181,8 @@ LEVEL_TEST(transcendental_steps) {
 
 LEVEL_TEST(results_are_plain_casts) {
   const std::vector<Array> in = step_inputs();
-  for (const DType dtype : {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBF16, kF16, kF32, kBool}) {
+  for (const DType dtype :
+       {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4, kBF16, kF16, kF32, kBool}) {
     const Array out = evaluate("out s0", in, dtype, level);
     for (int64_t i = 0; i < out.size(); ++i) {
       CHECK(identical(out.get(i), rounded(dtype, in[0].get(i))), in[0].get(i), " as ",

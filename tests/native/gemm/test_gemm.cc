@@ -165,19 +165,41 @@ LEVEL_TEST(scales_of_each_kind) {
 }
 
 // Each code lies among zeros, at every position of a vector, and meets only ones.
-LEVEL_TEST(every_code_decodes_exactly) {
-  for (const DType dtype : kFp8Types) {
-    for (const bool along_k : {true, false}) {
-      constexpr int64_t kCodes = 256, kDepth = 67;
-      const Array codes = array_of(dtype, along_k ? Shape{kCodes, kDepth} : Shape{kDepth, kCodes},
-                                   std::vector<double>(kCodes * kDepth));
+// Each column has one code among zeros. An infinity can send a whole product to another kernel.
+void check_every_code(DType dtype, int64_t m, double x, const Level& level) {
+  constexpr int64_t kCodes = 256, kDepth = 67;
+  const Array rows = array_of(kBF16, {m, kDepth}, std::vector<double>(m * kDepth, x));
+  for (const bool along_k : {true, false}) {
+    const Array codes = array_of(dtype, along_k ? Shape{kCodes, kDepth} : Shape{kDepth, kCodes},
+                                 std::vector<double>(kCodes * kDepth));
+    for (const bool with_infinities : {false, true}) {
       for (int64_t code = 0; code < kCodes; ++code) {
         const int64_t k = code % kDepth;
-        codes.set_code(along_k ? code * kDepth + k : k * kCodes + code, code);
+        if (with_infinities || !std::isinf(value_of(dtype, code)))
+          codes.set_code(along_k ? code * kDepth + k : k * kCodes + code, code);
       }
-      for (const int64_t m : {1, 6, 65}) {
-        const Array ones = array_of(kBF16, {m, kDepth}, std::vector<double>(m * kDepth, 1));
-        check({{ones, {1}}, {codes, {along_k}}, true}, level);
+      const Launches launches = check({{rows, {1}}, {codes, {along_k}}, true}, level);
+      if (m == 1 && !with_infinities)
+        CHECK(launches == just(along_k ? Kernel::kStreamAlongK : Kernel::kStreamAlongN));
+    }
+  }
+}
+
+LEVEL_TEST(every_code_decodes_exactly) {
+  for (const DType dtype : kFp8Types) {
+    for (const int64_t m : {1, 6, 65}) check_every_code(dtype, m, 1, level);
+  }
+}
+
+LEVEL_TEST(e3m4_takes_the_kernels_of_e4m3_and_its_infinities_are_exact) {
+  for (const Layout layout : {Layout{true, true}, Layout{true, false}}) {
+    for (const int64_t m : {1, 5, 20, 70}) {
+      for (const DType lhs : {kBF16, kF32}) {
+        Product product = random_product({m, 75, 70, layout, lhs, kE3M4, {}, {kF32, 1, 0}, true});
+        const Matrices in_e4m3{m, 75, 70, layout, lhs, kE4M3FN, {}, {kF32, 1, 0}};
+        CHECK(check(product, level) == check(random_product(in_e4m3), level));
+        product.rhs.data.set(random_bits() % (75 * 70), any_of({INFINITY, -INFINITY}));
+        check(product, level);
       }
     }
   }
@@ -188,15 +210,10 @@ LEVEL_TEST(streaming_by_subnormals_is_exact_over_the_whole_range) {
   if (!level.kernels.stream_along_k.by_subnormals) return;
   Level forced = level;
   forced.kernels.tuning.fast_subnormals = true;
-  for (const double x : {0x1p-100, 3.0, 65280.0, 65536.0, 0x1p100}) {
-    const Array codes = array_of(kE4M3FN, {256, 67}, std::vector<double>(256 * 67));
-    for (int64_t code = 0; code < 256; ++code) codes.set_code(code * 67 + code % 67, code);
-    check({{array_of(kBF16, {2, 67}, std::vector<double>(2 * 67, x)), {1}}, {codes, {1}}, true},
-          forced);
-    const Array turned = array_of(kE4M3FN, {67, 256}, std::vector<double>(256 * 67));
-    for (int64_t code = 0; code < 256; ++code) turned.set_code(code % 67 * 256 + code, code);
-    check({{array_of(kBF16, {5, 67}, std::vector<double>(5 * 67, x)), {1}}, {turned, {0}}, true},
-          forced);
+  for (const DType dtype : {kE4M3FN, kE3M4}) {
+    for (const double x : {0x1p-100, 3.0, 65280.0, 65536.0, 0x1p100}) {
+      for (const int64_t m : {2, 5}) check_every_code(dtype, m, x, forced);
+    }
   }
   for (const Scaling scale : kScalings) {
     for (int64_t m = 1; m <= 4; ++m) {

@@ -6,7 +6,7 @@
 namespace jax_fp8::test {
 
 inline constexpr const char* kReductions[] = {"max", "min", "minmax", "absmax", "sum"};
-inline constexpr DType kReducedTypes[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBF16, kF16};
+inline constexpr DType kReducedTypes[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4, kBF16, kF16};
 
 struct Reduce {
   std::string op;

@@ -18,13 +18,11 @@ struct Layout {
 };
 
 // In DType's order.
-constexpr Layout kLayouts[] = {{4, 3, 7, 448, false, true},
-                               {5, 2, 15, 57344, true, true},
-                               {4, 3, 8, 240, false, false},
-                               {5, 2, 16, 57344, false, false},
-                               {8, 7, 127, 0x1.fep127, true, true},
-                               {5, 10, 15, 65504, true, true},
-                               {8, 23, 127, 0x1.fffffep127, true, true}};
+constexpr Layout kLayouts[] = {
+    {4, 3, 7, 448, false, true},    {5, 2, 15, 57344, true, true},
+    {4, 3, 8, 240, false, false},   {5, 2, 16, 57344, false, false},
+    {3, 4, 3, 15.5, true, true},    {8, 7, 127, 0x1.fep127, true, true},
+    {5, 10, 15, 65504, true, true}, {8, 23, 127, 0x1.fffffep127, true, true}};
 
 double two_to(int exponent) { return std::bit_cast<double>(uint64_t(exponent + 1023) << 52); }
 

@@ -7,9 +7,10 @@ namespace jax_fp8::test {
 
 using enum DType;
 
-inline constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ};
+inline constexpr DType kFp8Types[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4};
 inline constexpr DType kWideTypes[] = {kBF16, kF16, kF32};
-inline constexpr DType kFloatTypes[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBF16, kF16, kF32};
+inline constexpr DType kFloatTypes[] = {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ,
+                                        kE3M4,   kBF16, kF16,      kF32};
 inline constexpr DType kScaleTypes[] = {kF32, kBF16, kF16, kE8M0};
 
 double value_of(DType dtype, uint32_t code);

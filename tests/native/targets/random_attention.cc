@@ -27,7 +27,8 @@ Stored choose_vectors(Choices& choices, const Shape& outer, int64_t length, int6
   const bool along_depth = length == 1 || (depth > 1 && choices.flag());
   std::iter_swap(std::ranges::find(axes, outer.size() + along_depth), axes.end() - 1);
   std::erase_if(axes, [&](int64_t axis) { return shape[axis] == 1 && choices.flag(); });
-  const DType dtype = choices.one_of({kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kBF16, kF16, kF32});
+  const DType dtype =
+      choices.one_of({kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4, kBF16, kF16, kF32});
   Stored stored = random_vectors(dtype, shape, axes, choices.below(3));
   Shape block;
   for (size_t i = 0; i < axes.size(); ++i) block.push_back(choices.one_of({1, 0, 0, 2, 32}));
