@@ -13,12 +13,12 @@ from jax_fp8._src.explain.api import explain
 from jax_fp8._src.explain.report import Report
 from jax_fp8._src.integrations import flax as _flax
 from jax_fp8._src.ops.attention import dot_product_attention
-from jax_fp8._src.ops.caches import quantize_cache
 from jax_fp8._src.ops.joining import concatenate, split, stack
 from jax_fp8._src.ops.products import dot, dot_general, einsum, matmul, ragged_dot
 from jax_fp8._src.ops.quantization import convert, prepack, quantize
 from jax_fp8._src.ops.reductions import absmax, max, min, minmax, sum
 from jax_fp8._src.ops.sharding import shardings
+from jax_fp8._src.quantizing.caches import quantize_cache, quantize_cache_like
 from jax_fp8._src.quantizing.choosing import Candidate
 from jax_fp8._src.quantizing.comparison import Comparison, compare
 from jax_fp8._src.quantizing.params import quantize_params
@@ -54,6 +54,7 @@ __all__ = [
     "prepack",
     "quantize",
     "quantize_cache",
+    "quantize_cache_like",
     "quantize_params",
     "ragged_dot",
     "rewrite",

@@ -48,7 +48,8 @@ def _round_trip() -> bool:
 
 
 def _attention(rows: int) -> bool:
-    query, cache = _integers(F32, rows, 2, 40) / 4, fp8.quantize_cache(_integers(F32, 300, 1, 40))
+    query = _integers(F32, rows, 2, 40) / 4
+    cache = fp8.quantize_cache(_integers(F32, 300, 1, 40), None)
     with jax.default_matmul_precision("highest"):
         expected = jax.nn.dot_product_attention(query, *[cache.dequantize()] * 2)
         return np.allclose(fp8.dot_product_attention(query, cache, cache), expected, atol=1e-4)
@@ -57,7 +58,7 @@ def _attention(rows: int) -> bool:
 _CHECKS: tuple[Callable[[], bool], ...] = (
     functools.partial(_product, 1, BF16, "nk"),
     functools.partial(_product, 1, BF16, "kn"),
-    # f32 by a format with infinities stays in f32 at every level.
+    # f32 by e5m2 stays in f32 at every level.
     functools.partial(_product, 9, F32, "nk", E5M2),
     functools.partial(_product, 5, F32, "kn", E5M2),
     functools.partial(_product, 100, F32, "nk", E5M2),

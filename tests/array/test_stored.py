@@ -25,7 +25,10 @@ def todays_params(**options):
 @pytest.fixture(scope="module")
 def today():
     params = todays_params(recipe=RECIPE, where=lambda _: True)
-    return {"params": params, "cache": fp8.quantize_cache(model.cache())}
+    return {
+        "params": params,
+        "cache": fp8.quantize_cache(model.cache(), None, dtype=jnp.float8_e4m3fn),
+    }
 
 
 def assert_same(actual, expected):
@@ -89,7 +92,10 @@ def test_an_old_orbax_tree_is_never_read_as_a_new_one(today):
 
 
 def test_upgrading_weights_and_a_cache(today):
-    like = {"params": ABSTRACT, "cache": fp8.quantize_cache(jax.eval_shape(model.cache))}
+    like = {
+        "params": ABSTRACT,
+        "cache": fp8.quantize_cache(jax.eval_shape(model.cache), None, dtype=jnp.float8_e4m3fn),
+    }
     assert_same(fp8.upgrade(restore("orbax-0.2"), with_cache, like, model.X, recipe=RECIPE), today)
 
 

@@ -266,7 +266,7 @@ REFUSED = {
         ),
         (lambda: random_fp8(0, (256, 256), (64, 64)), "blocks of 128 by 128"),
         (lambda: random_fp8(0, (2, 8, 8)), r"shape \(2, 8, 8\)"),
-        (lambda: fp8.quantize_cache(jnp.ones((8, 8))), "it is a cache"),
+        (lambda: fp8.quantize_cache(jnp.ones((8, 8)), None), "it is a cache"),
         (lambda: codes(8, 8), "FP8 with no scale"),
     ],
     "a.kernel": [(rows, "named <module>.weight")],

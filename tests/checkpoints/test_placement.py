@@ -88,7 +88,7 @@ def test_a_prepacked_tree_is_split_along_its_logical_axes(tmp_path, mesh):
 
 @pytest.mark.parametrize("spec", [(), ("x",), (None, "x")])
 def test_a_placed_cache_takes_donated_writes(tmp_path, spec):
-    cache = fp8.quantize_cache(jnp.ones((8, 4, 16)))
+    cache = fp8.quantize_cache(jnp.ones((8, 4, 16)), None)
     fp8.save(tmp_path / "m.safetensors", cache)
     loaded = fp8.load(tmp_path / "m.safetensors", shardings=on_a_line(*spec))
     double = jax.jit(fp8.rewrite(lambda c: c.at[3].set(2 * c[3])), donate_argnums=0)

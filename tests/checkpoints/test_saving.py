@@ -125,8 +125,8 @@ def rewritten(file, change):
 
 
 def test_newer_version(file):
-    with pytest.raises(ValueError, match="model.safetensors has format version 3.*upgrade"):
-        fp8.load(rewritten(file, lambda metadata: metadata | {"jax_fp8.version": "3"}))
+    with pytest.raises(ValueError, match="model.safetensors has format version 4.*upgrade"):
+        fp8.load(rewritten(file, lambda metadata: metadata | {"jax_fp8.version": "4"}))
 
 
 def test_stripped_metadata_does_not_drop_the_scales(file):

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
 from jax_fp8._src.checkpoints import container
-from tests.support import BF16, E4M3FN, F32, f64, lying, normal, random_fp8
+from tests.support import BF16, E3M4, E4M3FN, F32, f64, lying, normal, random_fp8
 from tests.support.checkpoint_files import advice, assert_same, codes, scales, write
 from tests.support.optional import import_or_skip
 
@@ -177,7 +177,7 @@ def assert_takes_writes(loaded, cache):
 
 def test_a_cache_still_takes_writes(file):
     keys = jnp.asarray(normal(0, (4, 2, 16), BF16))
-    cache = fp8.quantize_cache({"layers": [(keys, -keys)], "length": jnp.int32(1)})
+    cache = fp8.quantize_cache({"layers": [(keys, -keys)], "length": jnp.int32(1)}, None)
     fp8.save(file, cache)
     assert_same(fp8.load(file), cache)
     written = assert_takes_writes(fp8.load(file), cache)
@@ -235,4 +235,18 @@ def test_version_2_still_opens():
     cache = stored.pop("cache")
     assert_same(stored, expected)
     np.testing.assert_array_equal(f64(cache[0]), [[448, 2, -1], [28, 896, 0]])
-    assert_takes_writes(cache, fp8.quantize_cache([cache[0].dequantize()]))
+    assert_takes_writes(cache, fp8.quantize_cache([cache[0].dequantize()], None, dtype=E4M3FN))
+
+
+def test_version_3_still_opens():
+    """The stored file stands for users' files: never write it again."""
+    stored = fp8.load(STORED / "version3.safetensors")
+    values = np.array([[1, 2, 3], [-4, 0.5, 6]], np.float32)
+    head = fp8.Fp8Array(values.astype(E3M4), values[:, 1:2], (1, 3), offset=values[:1])
+    assert_same(stored["head"], head)
+    assert_same(stored["codes"], values.astype(E3M4))
+    keys = stored["cache"][0]
+    assert keys.data.dtype == E3M4
+    np.testing.assert_array_equal(keys.offset, [[100, 200, 300]])
+    np.testing.assert_array_equal(f64(keys), [[115.5, 202, 299], [107, 231, 300]])
+    assert_takes_writes(stored["cache"], fp8.quantize_cache_like([keys.dequantize()], [keys]))

@@ -18,7 +18,7 @@ from tests.support import (
     E8M0,
     F16,
     F32,
-    FP8,
+    FP8_HERE,
     WIDE,
     all_codes,
     bits,
@@ -78,14 +78,15 @@ def check(x, dtype, block, scale_dtype=F32, scale=None, contracting=()):
     )(held)
     if scale is None:
         scale = oracle_scale(x, dtype, block, scale_dtype)
-        assert_array_equal(bits(reference[1]), bits(q.scale))
+        # By value, because a GPU's cast gives another NaN.
+        assert_array_equal(f64(reference[1]), f64(q.scale))
     assert_array_equal(f64(q.scale), f64(scale))
     assert_array_equal(bits(q.data), bits(oracle_data(x, dtype, block, scale)))
     assert_array_equal(bits(reference[0]), bits(q.data))
     assert q.dtype == x.dtype
 
 
-@pytest.mark.parametrize("dtype", FP8, ids=str)
+@pytest.mark.parametrize("dtype", FP8_HERE, ids=str)
 @pytest.mark.parametrize("wide", [BF16, F16], ids=str)
 def test_every_16_bit_value(level, dtype, wide):
     x = all_codes(wide)
@@ -95,7 +96,7 @@ def test_every_16_bit_value(level, dtype, wide):
         check(x, dtype, (4,), scale_dtype)
 
 
-@pytest.mark.parametrize("dtype", FP8, ids=str)
+@pytest.mark.parametrize("dtype", FP8_HERE, ids=str)
 def test_f32_around_every_rounding_boundary(level, dtype):
     values = np.unique(f64(all_codes(dtype)))
     values = values[np.isfinite(values)]
@@ -115,7 +116,13 @@ def cases(draw):
 
 
 @settings(max_examples=50)
-@given(cases(), st.sampled_from(WIDE), st.sampled_from(FP8), st.sampled_from(SCALES), st.booleans())
+@given(
+    cases(),
+    st.sampled_from(WIDE),
+    st.sampled_from(FP8_HERE),
+    st.sampled_from(SCALES),
+    st.booleans(),
+)
 def test_any_block_and_layout(level, case, wide, dtype, scale_dtype, is_given):
     shape, block, contracting = case
     scale = (
@@ -137,7 +144,7 @@ def test_past_every_tile(level, block, contracting):
 
 
 @settings(max_examples=50)
-@given(cases(), st.sampled_from(WIDE), st.sampled_from(FP8), st.sampled_from(SCALES))
+@given(cases(), st.sampled_from(WIDE), st.sampled_from(FP8_HERE), st.sampled_from(SCALES))
 def test_dequantize_rounds_once(level, case, wide, dtype, scale_dtype):
     shape, block, contracting = case
     q = lying(random_fp8(0, shape, block, dtype, scale_dtype, wide), contracting)
@@ -188,6 +195,7 @@ def test_vmap_equals_a_loop(axis, block):
     assert_array_equal(jax.vmap(fp8.Fp8Array.dequantize)(mapped), f64(mapped).astype(F32))
 
 
+@pytest.mark.cpu_only
 def test_no_widened_copy():
     x = normal(0, (256, 256), BF16)
     assert not large_ops(lambda x: fp8.quantize(x, block=(None, 1)), x, size=x.size)

@@ -16,7 +16,7 @@ from tests.support import (
     E8M0,
     F16,
     F32,
-    FP8,
+    FP8_HERE,
     all_codes,
     assert_within,
     calls,
@@ -31,7 +31,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.on_gpu
 
-DTYPES = (*FP8, BF16, F16)
+DTYPES = (*FP8_HERE, BF16, F16)
 ORACLES = {"max": np.max, "min": np.min, "absmax": lambda x, *a, **k: np.max(np.abs(x), *a, **k)}
 
 
@@ -79,7 +79,11 @@ def test_any_axes(level, case, dtype, keepdims):
 
 @settings(max_examples=25)
 @given(
-    shapes_and_axes(), st.sampled_from(FP8), st.sampled_from([F32, BF16]), st.booleans(), st.data()
+    shapes_and_axes(),
+    st.sampled_from(FP8_HERE),
+    st.sampled_from([F32, BF16]),
+    st.booleans(),
+    st.data(),
 )
 def test_scaled_arrays(level, case, dtype, wide, packed, data):
     shape, axes = case
@@ -189,6 +193,7 @@ def test_bad_axis(axis, message):
         fp8.min(np.ones((2, 2), E4M3FN), axis)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("in_axis", [0, 1, 2])
 def test_vmap_is_one_call(in_axis):
     x = normal(0, (3, 4, 5), E4M3FN)
@@ -197,6 +202,7 @@ def test_vmap_is_one_call(in_axis):
     assert_array_equal(f64(function(x)), np.moveaxis(f64(x), in_axis, 0).max(-1))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("block", [None, (1, None), (1, 32), (128, 128)])
 @pytest.mark.parametrize("axis", [None, 1])
 def test_scaled_array_is_not_widened(block, axis):
@@ -217,6 +223,7 @@ def test_derivatives_agree_with_jnp(dtype, name):
     assert_array_equal(*map(f64, grads))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.slow
 @pytest.mark.skipif(
     psutil.virtual_memory().available < 7 << 30, reason="needs 2 GiB, and room to copy it"

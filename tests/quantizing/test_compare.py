@@ -112,7 +112,7 @@ def in_numpy(w, rounded):
 
 
 def empty_cache():
-    return fp8.quantize_cache({name: jnp.zeros(X.shape) for name in ("keys", "values")})
+    return fp8.quantize_cache({name: jnp.zeros(X.shape) for name in ("keys", "values")}, None)
 
 
 @pytest.mark.parametrize("step", [attend, attend_in_a_loop])

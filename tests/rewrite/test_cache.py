@@ -13,6 +13,7 @@ from jax import lax
 import jax_fp8 as fp8
 from tests.support import (
     BF16,
+    E3M4,
     E4M3FN,
     F32,
     FP8,
@@ -33,7 +34,7 @@ SIZE = B * S * H * D
 def rounded(x, axis=-1):
     """What a cache holds of these vectors."""
     block = tuple(None if a == axis % x.ndim else 1 for a in range(x.ndim))
-    return fp8.quantize(x, block=block).dequantize()
+    return fp8.quantize(x, E3M4, block=block).dequantize()
 
 
 def run(function, cache, *args):
@@ -42,7 +43,7 @@ def run(function, cache, *args):
 
 def assert_writes(function, shape, new, *args, axis=-1):
     """The cache holds exactly what a wide one would, were the new vectors rounded first."""
-    cache = fp8.quantize_cache(normal(0, shape), axis=axis)
+    cache = fp8.quantize_cache(normal(0, shape), None, axis=axis)
     result = run(function, cache, new, *args)
     assert jax.tree.structure(result) == jax.tree.structure(cache)
     expected = jax.jit(function)(cache.dequantize(), rounded(new, axis), *args)
@@ -73,23 +74,23 @@ def test_each_floating_leaf_gets_a_scale_for_each_vector(dtype):
         "name": "x",
         "seen": np.ones(3, bool),
     }
-    cache = fp8.quantize_cache(tree, dtype, axis=1)
+    cache = fp8.quantize_cache(tree, None, dtype=dtype, axis=1)
     assert all(cache[name] is tree[name] for name in ("index", "name", "seen"))
     k = cache["k"]
     assert (k.shape, k.dtype, k.data.dtype, k.scale.shape) == (SHAPE, BF16, dtype, (B, 1, H, D))
     np.testing.assert_array_equal(
         f64(k), f64(fp8.quantize(tree["k"], dtype, block=(1, None, 1, 1)))
     )
-    assert fp8.quantize_cache(cache, dtype, axis=1)["k"] is k
-    abstract = fp8.quantize_cache(jax.ShapeDtypeStruct(SHAPE, BF16), dtype, axis=1)
+    assert fp8.quantize_cache(cache, None, dtype=dtype, axis=1)["k"] is k
+    abstract = fp8.quantize_cache(jax.ShapeDtypeStruct(SHAPE, BF16), None, dtype=dtype, axis=1)
     assert jax.tree.structure(abstract) == jax.tree.structure(k)
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match=r"tree\['t'\] has shape \(\), and so no vectors"):
-        fp8.quantize_cache({"t": jnp.float32(1)})
+    with pytest.raises(ValueError, match=r"cache\['t'\] has shape \(\), and so no vectors"):
+        fp8.quantize_cache({"t": jnp.float32(1)}, None)
     with pytest.raises(TypeError, match="dtype must be one of"):
-        fp8.quantize_cache(normal(0, SHAPE), jnp.int8)
+        fp8.quantize_cache(normal(0, SHAPE), None, dtype=jnp.int8)
 
 
 ROWS = np.arange(B)
@@ -319,7 +320,7 @@ def stacks_for(step):
 
 @pytest.mark.parametrize("step", STACKS)
 def test_stacked_by_layer(step):
-    cache, x = fp8.quantize_cache(stacks_for(step)), normal(2, (B, 1, H, D))
+    cache, x = fp8.quantize_cache(stacks_for(step), None), normal(2, (B, 1, H, D))
     with launches() as seen:
         y, new = jax.block_until_ready(run(step, cache, x, 9))
     assert seen["attention_stream"] == L
@@ -374,7 +375,7 @@ def test_layers_that_a_scan_stacks_anew_are_never_widened():
 
 
 def test_without_jit_the_argument_is_unchanged():
-    cache, new = fp8.quantize_cache(normal(0, SHAPE)), normal(1, (B, 1, H, D))
+    cache, new = fp8.quantize_cache(normal(0, SHAPE), None), normal(1, (B, 1, H, D))
     before = f64(cache)
     result = fp8.rewrite(write)(cache, new, 3)
     np.testing.assert_array_equal(f64(cache), before)
@@ -389,7 +390,7 @@ def test_vmap_around_rewrite(axis):
         )
         return jax.vmap(by_example, (axis, axis, 0), axis)(cache, new, position)
 
-    cache, new = fp8.quantize_cache(normal(0, SHAPE)), normal(1, (B, 1, H, D))
+    cache, new = fp8.quantize_cache(normal(0, SHAPE), None), normal(1, (B, 1, H, D))
     result = jax.jit(function)(cache, new, np.array([3, 8]))
     assert jax.tree.structure(result) == jax.tree.structure(cache)
     expected = function(cache.dequantize(), rounded(new), np.array([3, 8]))
@@ -398,7 +399,7 @@ def test_vmap_around_rewrite(axis):
 
 def test_a_cache_made_inside_the_function():
     def function(new):
-        return in_scan(fp8.quantize_cache(jnp.zeros(SHAPE)), new)
+        return in_scan(fp8.quantize_cache(jnp.zeros(SHAPE), None), new)
 
     new = normal(1, (B, 1, H, D))
     result = run(function, new)
@@ -414,7 +415,7 @@ def test_sharded_writes(mesh, spec, name):
     wide, new, position = normal(0, SHAPE), normal(1, shape), np.asarray(position)
     position = np.asarray(11) if name == "a slice" else position
     expected = function(jnp.asarray(rounded(wide)), rounded(new), position)
-    cache = fp8.quantize_cache(jax.device_put(wide, spec))
+    cache = fp8.quantize_cache(jax.device_put(wide, spec), None)
     if mesh.explicit_axes:
         function = jax.sharding.auto_axes(function, out_sharding=spec)
     step = jax.jit(fp8.rewrite(function, strict=True))
@@ -433,8 +434,8 @@ def test_sharded_writes(mesh, spec, name):
 def test_a_sharded_step(mesh, step, manual):
     rows, stacks = jax.P("x", None, "y"), jax.P(None, "x", None, "y")
     wide, x = stacks_for(step), normal(2, (B, 1, H, D))
-    expected = run(step, *jax.device_put((fp8.quantize_cache(wide), x), jax.P()), 9)
-    cache, x = fp8.quantize_cache(jax.device_put(wide, stacks)), jax.device_put(x, rows)
+    expected = run(step, *jax.device_put((fp8.quantize_cache(wide, None), x), jax.P()), 9)
+    cache, x = fp8.quantize_cache(jax.device_put(wide, stacks), None), jax.device_put(x, rows)
     if manual:
         step = jax.shard_map(step, in_specs=(stacks, rows, jax.P()), out_specs=(rows, stacks))
     compiled = (
@@ -469,7 +470,7 @@ WIDENINGS = {
 @pytest.mark.parametrize("name", WIDENINGS)
 def test_a_use_that_widens_the_cache_is_right_and_loud(name):
     function = WIDENINGS[name]
-    args = fp8.quantize_cache(normal(0, SHAPE)), normal(1, (B, 1, H, D))
+    args = fp8.quantize_cache(normal(0, SHAPE), None), normal(1, (B, 1, H, D))
     expected = function(args[0].dequantize(), args[1])
     np.testing.assert_allclose(jax.jit(fp8.rewrite(function))(*args), expected, atol=1e-6)
     report = fp8.explain(function)(*args)
@@ -480,7 +481,7 @@ def test_a_use_that_widens_the_cache_is_right_and_loud(name):
 
 
 def test_a_few_positions_may_be_widened():
-    cache = fp8.quantize_cache(normal(0, SHAPE))
+    cache = fp8.quantize_cache(normal(0, SHAPE), None)
     result = run(lambda c, p: jnp.sin(c[1][p]), cache, 3)
     np.testing.assert_allclose(result, np.sin(f64(cache)[1, 3]), atol=1e-6)
 
@@ -514,7 +515,7 @@ def test_a_write_has_no_derivative_but_the_rest_does(function):
         keys = function(cache, stop(x))[:, :S]
         return attend(x, keys, keys, 5).sum()
 
-    x, cache = normal(1, (B, 1, H, D)), fp8.quantize_cache(normal(0, SHAPE))
+    x, cache = normal(1, (B, 1, H, D)), fp8.quantize_cache(normal(0, SHAPE), None)
     with pytest.raises(TypeError, match="write to an FP8 cache cannot be differentiated"):
         jax.grad(fp8.rewrite(loss))(x, cache, lambda x: x)
     expected = jax.grad(loss)(x, cache.dequantize(), lambda x: rounded(lax.stop_gradient(x)))
@@ -544,7 +545,7 @@ def through_flax(cache, path):
     ],
 )
 def test_it_is_still_a_cache_after(there_and_back, tmp_path):
-    cache = fp8.quantize_cache(normal(0, SHAPE))
+    cache = fp8.quantize_cache(normal(0, SHAPE), None)
     result = there_and_back(cache, tmp_path)
     assert jax.tree.structure(result) == jax.tree.structure(cache)
     np.testing.assert_array_equal(f64(result), f64(cache))
@@ -560,7 +561,7 @@ def test_flaxs_decoding_cache():
         y, changed = module.apply(given, x, mutable=["cache"])
         return y, changed["cache"]
 
-    wide, cache = variables["cache"], fp8.quantize_cache(variables["cache"])
+    wide, cache = variables["cache"], fp8.quantize_cache(variables["cache"], None)
     ours = jax.jit(fp8.rewrite(step, strict=True))
     for i in range(4):
         expected, wide = step(wide, tokens[:, i : i + 1])
@@ -574,7 +575,7 @@ def test_an_nnx_module_keeps_its_cache():
 
     class Memory(nnx.Module):
         def __init__(self):
-            self.keys = nnx.Cache(fp8.quantize_cache(jnp.zeros(SHAPE)))
+            self.keys = nnx.Cache(fp8.quantize_cache(jnp.zeros(SHAPE), None))
 
         def __call__(self, new, position):
             self.keys.set_value(write(self.keys.get_value(), new, position))
@@ -591,7 +592,7 @@ def test_an_export_writes_and_attends_on_the_kernels(kind):
         return attend(x, cache.astype(F32), cache.astype(F32), 3), cache
 
     wide = normal(0, SHAPE)
-    cache = {"cache": fp8.quantize_cache(wide), "bf16": wide.astype(BF16)}.get(kind)
+    cache = {"cache": fp8.quantize_cache(wide, None), "bf16": wide.astype(BF16)}.get(kind)
     cache = wide.astype(E4M3FN) if cache is None else cache
     args = cache, normal(1, (B, 1, H, D)), random_fp8(2, (D, D))
     allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, fp8.ffi.TARGETS))

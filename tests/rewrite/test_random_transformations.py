@@ -94,11 +94,17 @@ TRANSFORMATIONS = {
 }
 
 
-def random_weight(rng):
+def random_offset(rng):
+    shape = [size if rng.integers(3) == 0 else 1 for size in SHAPE]
+    return rng.integers(-3, 4, shape).astype([F32, BF16][rng.integers(2)])
+
+
+def random_weight(rng, has_offset):
     block = tuple(rng.choice([None, 1, 2, 3, 5], 3).tolist())
     grid = [1 if b is None else -(-n // b) for n, b in zip(SHAPE, block, strict=True)]
     scale = np.exp2(rng.integers(-2, 2, grid)).astype([F32, BF16, E8M0][rng.integers(3)])
-    w = fp8.Fp8Array(rng.integers(-2, 3, SHAPE).astype(FP8[rng.integers(4)]), scale, block)
+    data = rng.integers(-2, 3, SHAPE).astype(FP8[rng.integers(len(FP8))])
+    w = fp8.Fp8Array(data, scale, block, offset=random_offset(rng) if has_offset else None)
     return lying(w, rng.permutation(3)[: rng.integers(3)].tolist())
 
 
@@ -122,7 +128,7 @@ def test_random_transformations(seed):
         # JAX has no forward mode for it.
         names = ["grad" if name == "jvp" else name for name in names]
     position, kind = rng.integers(len(names) + 1), rng.choice(["none", "Auto", "Explicit"])
-    x, w = rng.integers(-2, 3, 6).astype(F32), random_weight(rng)
+    x, w = rng.integers(-2, 3, 6).astype(F32), random_weight(rng, has_offset=seed % 3 == 0)
     if "shard_map" in names[position:] and kind != "none":
         w = fit_for_shards(w)
 

@@ -14,9 +14,13 @@ import numpy as np
 
 import jax_fp8 as fp8
 from jax_fp8 import _native
-from jax_fp8._src.core.formats import BF16, E4M3FN, E8M0, F16, F32, FP8, WIDE
+from jax_fp8._src.core.formats import BF16, E3M4, E4M3FN, E8M0, F16, F32, FP8, WIDE
 
-__all__ = ["BF16", "E4M3FN", "E8M0", "F16", "F32", "FP8", "WIDE"]
+__all__ = ["BF16", "E3M4", "E4M3FN", "E8M0", "F16", "F32", "FP8", "WIDE"]
+
+ON_GPU = os.environ.get("JAX_FP8_TEST_GPU") == "1"
+# The formats that have kernels where the tests run.
+FP8_HERE = tuple(dtype for dtype in FP8 if not (ON_GPU and dtype == E3M4))
 
 A = np.array([[1, 2], [3, 4]], np.float32)
 B = np.array([[1, 0.5], [-1, 2]], np.float32)
@@ -28,7 +32,8 @@ def f64(x):
     if not isinstance(x, fp8.Fp8Array):
         with np.errstate(invalid="ignore"):
             return np.asarray(x).astype(np.float64)
-    return f64(x.data) * expand(f64(x.scale), x.block, x.shape)
+    scaled = f64(x.data) * expand(f64(x.scale), x.block, x.shape)
+    return scaled if x.offset is None else scaled + f64(x.offset)
 
 
 def expand(grid, block, shape):

@@ -17,6 +17,7 @@ from tests.support import (
     E4M3FN,
     E8M0,
     F32,
+    ON_GPU,
     assert_within,
     f64,
     launches,
@@ -103,7 +104,11 @@ def magnitude(x):
     return np.abs(f64(x))
 
 
-def check(result, exact, size, k, roundings):
-    """Each term may meet `roundings` to bf16. Both sides sum K terms and scale them in f32."""
-    bound = (2 * (k + 6) * 2.0**-24 + (1 + rounding(BF16)) ** roundings - 1) * size
+def check(result, exact, size, k, roundings, on_fp8_cores=False):
+    """Each term may meet `roundings` to bf16. Both sides sum K terms and scale them in f32.
+
+    But Hopper's FP8 tensor cores keep 14 bits of a sum.
+    """
+    in_sums = 2 * (k + 6) * 2.0**-24 + (k * 2.0**-14 if on_fp8_cores and ON_GPU else 0)
+    bound = (in_sums + (1 + rounding(BF16)) ** roundings - 1) * size
     assert_within(result, f64(exact), bound + rounding(result.dtype) * (magnitude(exact) + bound))

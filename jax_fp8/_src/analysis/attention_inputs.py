@@ -7,7 +7,7 @@ from jax_fp8._src.analysis.operands import Reading
 from jax_fp8._src.analysis.token_axes import has_features
 from jax_fp8._src.ir.arguments import counted_size
 from jax_fp8._src.ir.graph import Node
-from jax_fp8._src.ir.program import nearby
+from jax_fp8._src.ir.program import Program, nearby
 from jax_fp8._src.ir.traits import ALL_DOTS, Trait, having
 
 _EXPONENTIALS = having(Trait.EXPONENTIAL)
@@ -22,7 +22,7 @@ def find_attention(reading: Reading, others: set[Node]) -> set[Node]:
     """
     found: set[Node] = set()
     for node in reading.program.nodes:
-        if node.name in _EXPONENTIALS and _is_summed(reading, node):
+        if is_softmax(reading.program, node):
             scorers, mixers = _scorers(reading, node), _mixers(reading, node)
             if scorers and mixers and others.isdisjoint(scorers):
                 found.update(scorers, mixers)
@@ -55,12 +55,14 @@ def _mixers(reading: Reading, weights: Node) -> list[Node]:
     return [x for x in nearby(after, _REACH) if x.name in ALL_DOTS and x not in program.backward]
 
 
-def _is_summed(reading: Reading, exponential: Node) -> bool:
+def is_softmax(program: Program, exponential: Node) -> bool:
+    """Whether the step is an exponential that is summed."""
+    if exponential.name not in _EXPONENTIALS:
+        return False
     masks_or_casts = ("select_n", "mul", "convert_element_type")
-    users = reading.program.downstream(exponential.outputs, lambda x: x.name in masks_or_casts)
+    users = program.downstream(exponential.outputs, lambda x: x.name in masks_or_casts)
     return any(
-        node.name == "reduce_sum" and node not in reading.program.backward
-        for node in nearby(users, _REACH)
+        node.name == "reduce_sum" and node not in program.backward for node in nearby(users, _REACH)
     )
 
 

@@ -38,7 +38,7 @@ def _moved(node: Node, source: Var, form: CacheForm, output: Var) -> CacheForm |
     if len(places) != 1 or lineage[places[0]] != {form.axis}:
         return None
     is_whole = output.shape[places[0]] == source.shape[form.axis]
-    return form._replace(axis=places[0]) if is_whole else None
+    return form.along(places[0]) if is_whole else None
 
 
 def form_across(form: CacheForm | None, outer: Var, inner: Var) -> CacheForm | None:
@@ -48,7 +48,7 @@ def form_across(form: CacheForm | None, outer: Var, inner: Var) -> CacheForm | N
     # A scan takes away a leading axis, or adds one. A shard_map may split the vectors.
     axis = form.axis + len(inner.shape) - len(outer.shape)
     is_whole = axis >= 0 and inner.shape[axis] == outer.shape[form.axis]
-    return form._replace(axis=axis) if is_whole else None
+    return form.along(axis) if is_whole else None
 
 
 def takes_positions(source: Var, before: CacheForm, output: Var, after: CacheForm) -> bool:

@@ -60,9 +60,16 @@ class Policy:
         each = self._reading.dots[dot]
         if is_backward:
             return _of_weight(each) if each.is_layer else UNMATCHED
+        return self._of_pattern(dot, each) or self._of_layer(dot, each)
+
+    def reason_for_a_head(self, dot: Node) -> str:
+        """For a dot of a head's weight, where that is rounded around its mean row."""
+        each = self._reading.dots[dot]
+        return "" if each.is_lookup else self._of_layer(dot, each)
+
+    def _of_layer(self, dot: Node, each: Operands) -> str:
         return (
-            self._of_pattern(dot, each)
-            or self._of_tokens(dot, each)
+            self._of_tokens(dot, each)
             or why_precise(each.factors.contraction.precision)
             or _of_weight(each)
         )

@@ -119,6 +119,12 @@ class Roles:
     def is_head(self, source: Source) -> bool:
         return any(use.node in self._policy.heads for use in self.uses[source].dots)
 
+    def reason_for_a_head(self, source: Source) -> str:
+        """Why even a recipe that takes heads leaves this one wide, if it does."""
+        uses = self.uses[source]
+        forward = (use.node for use in uses.dots if use.node not in self.program.backward)
+        return _verdict(uses, {node: self._policy.reason_for_a_head(node) for node in forward})
+
     def is_state(self, output: Var) -> bool:
         """Whether it is an argument, at most moved and written to, as a returned cache is."""
 

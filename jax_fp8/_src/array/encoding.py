@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_fp8._src.core import compat
+from jax_fp8._src.core import compat, formats
 from jax_fp8._src.core.blocks import Block, Shape, broadcast_block, grid_shape
 
 # For an axis whose length was symbolic, and so may end in a partial block of any length.
@@ -52,6 +52,8 @@ class Encoding(NamedTuple):
     dtype: np.dtype
     # Whether `rewrite` writes to it in place, as it does to what `quantize_cache` makes.
     is_cache: bool = False
+    # Whether there is a third leaf.
+    has_offset: bool = False
 
     @classmethod
     def of(
@@ -61,12 +63,13 @@ class Encoding(NamedTuple):
         shape: Shape,
         dtype: np.dtype,
         is_cache: bool = False,
+        has_offset: bool = False,
     ) -> "Encoding":
         blocking = None if block is None else tuple(map(Blocking.of, block, shape))
         # Leading entries that say nothing are dropped, so that equal arrays have equal trees.
         while blocking and blocking[0] == _EACH:
             blocking = blocking[1:]
-        return cls(format, blocking, dtype, is_cache)
+        return cls(format, blocking, dtype, is_cache, has_offset)
 
     def to_text(self) -> str:
         """For serializers that cannot carry Python objects."""
@@ -76,6 +79,7 @@ class Encoding(NamedTuple):
             "blocking": self.blocking,
             "dtype": self.dtype.name,
             "cache": self.is_cache,
+            "offset": self.has_offset,
         }
         return json.dumps(fields)
 
@@ -86,7 +90,14 @@ class Encoding(NamedTuple):
             raise ValueError(f"this Fp8Array was stored in format {version}; upgrade jax_fp8")
         entries = fields["blocking"]
         blocking = None if entries is None else tuple(Blocking(*each) for each in entries)
-        return cls(np.dtype(fields["format"]), blocking, np.dtype(fields["dtype"]), fields["cache"])
+        format, dtype = np.dtype(fields["format"]), np.dtype(fields["dtype"])
+        return cls(format, blocking, dtype, fields["cache"], fields["offset"])
+
+    @property
+    def leaf_names(self) -> tuple[str, ...]:
+        """The pytree's keys. With the format among them, Orbax cannot read bytes as another's."""
+        names = f"codes_{formats.short_name(self.format)}", "scales"
+        return (*names, "offset") if self.has_offset else names
 
     def by_position(self, ndim: int) -> tuple[Blocking, ...] | None:
         """An entry for each axis, if none but leading ones came or went."""

@@ -20,7 +20,7 @@ from jax_fp8._src.core import formats, jax_internals
 from jax_fp8._src.core.blocks import Block, Shape, inverse, permuted
 from jax_fp8._src.core.formats import BYTE
 from jax_fp8._src.core.operand import Operand
-from jax_fp8._src.core.scale_checks import block_of_rank, scale_of_rank
+from jax_fp8._src.core.scale_checks import block_of_rank, offset_of_rank, scale_of_rank
 from jax_fp8._src.core.stand_ins import is_rewriting
 from jax_fp8._src.primitives.cache_form import CacheForm
 from jax_fp8._src.primitives.frozen import freeze
@@ -33,12 +33,13 @@ _PICKLE_VERSION = 3
 
 @jax.tree_util.register_pytree_with_keys_class
 class Fp8Array(WideArithmetic):
-    """Stands for `data * scale` as an array of `dtype`.
+    """Stands for `data * scale + offset` as an array of `dtype`.
 
     `block` has an entry for each trailing axis: a size, or None for the whole axis. Further leading
-    axes have block 1. With `block=None`, the scale must broadcast against the data.
+    axes have block 1. With `block=None`, the scale must broadcast against the data. So must the
+    offset, which is wide.
 
-    The pytree's leaves are the data as `uint8` and the scale, both along the array's own axes.
+    The pytree's leaves are the data as `uint8`, the scale and any offset, in the array's own axes.
 
     Indexing and the methods that rearrange it give an Fp8Array, or a wide array if every element
     would need a scale of its own. Arithmetic gives a wide array.
@@ -56,6 +57,7 @@ class Fp8Array(WideArithmetic):
         scale: ArrayLike,
         block: Sequence[int | None] | None = None,
         dtype: DTypeLike = jnp.float32,
+        offset: ArrayLike | None = None,
     ) -> None:
         # NumPy sees FP8 as bytes without a copy. JAX makes one, which can wait.
         is_on_host = isinstance(data, np.ndarray) and formats.is_fp8(data.dtype)
@@ -66,30 +68,30 @@ class Fp8Array(WideArithmetic):
         self._held = Held(
             jnp.asarray(codes.view(BYTE)) if is_on_host else codes,
             scale_of_rank(scale, codes.shape, sizes),
-            Encoding.of(format, sizes, codes.shape, wide),
+            Encoding.of(format, sizes, codes.shape, wide, has_offset=offset is not None),
             None if is_on_host else tuple(range(codes.ndim)),
+            None if offset is None else offset_of_rank(offset, codes.shape),
         )
         self._source = None
 
     def tree_flatten(self) -> tuple[Any, Encoding]:
         """Runs on every call of a jitted function, so it makes no keys."""
-        codes, scale, encoding, order = self._held
+        codes, scale, encoding, order, offset = self._held
         if order is not None:
-            codes, scale, _, _ = settled = self._held.settled()
+            codes, scale, *_ = settled = self._held.settled()
             if not any(isinstance(leaf, jax.core.Tracer) for leaf in (codes, scale)):
                 self._held = settled  # So that the copy is made once.
-        return (codes, scale), encoding
+        return (codes, scale, offset) if encoding.has_offset else (codes, scale), encoding
 
     def tree_flatten_with_keys(self) -> tuple[Any, Encoding]:
         leaves, encoding = self.tree_flatten()
-        keys = map(jax.tree_util.GetAttrKey, leaf_names(encoding.format))
+        keys = map(jax.tree_util.GetAttrKey, encoding.leaf_names)
         return tuple(zip(keys, leaves, strict=True)), encoding
 
     @classmethod
     def tree_unflatten(cls, encoding: Encoding, leaves: Any) -> "Fp8Array":
         """The leaves may be anything, such as shardings. They are checked when they are used."""
-        codes, scale = leaves
-        return from_held(Held(codes, scale, encoding))
+        return from_held(Held.of_leaves(encoding, tuple(leaves)))
 
     def __getstate__(self) -> tuple[Any, ...]:
         leaves, encoding = self.tree_flatten()
@@ -98,8 +100,7 @@ class Fp8Array(WideArithmetic):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         version, *fields = state
         if version == _PICKLE_VERSION:
-            codes, scale, text = fields
-            self._held = Held(codes, scale, Encoding.from_text(text))
+            self._held = Held.of_leaves(Encoding.from_text(fields[-1]), fields[:-1])
         elif version in (1, 2):
             data, scale, block, order, dtype = fields
             self._held = Held.of_stored(data, scale, block, order, dtype, is_cache=version == 2)
@@ -127,6 +128,10 @@ class Fp8Array(WideArithmetic):
         return scale if held.order is None else layouts.in_logical_order(scale, held.order)
 
     @property
+    def offset(self) -> Array | None:
+        return self._held.offset
+
+    @property
     def block(self) -> Block | None:
         held = self._held
         if held.encoding.blocking is None:
@@ -152,15 +157,14 @@ class Fp8Array(WideArithmetic):
     @property
     def sharding(self) -> Any:
         """The data's."""
-        codes, _, _, order = self._held
+        codes, order = self._held.codes, self._held.order
         if order is None:
             return codes.sharding
         return layouts.permuted_sharding(codes.sharding, inverse(order))
 
     @property
     def nbytes(self) -> int:
-        held = self._held
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in (held.codes, held.scale))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self._held))
 
     @property
     def T(self) -> "Fp8Array":
@@ -244,6 +248,8 @@ class Fp8Array(WideArithmetic):
             return f"Fp8Array(data={held.codes!r}, scale={held.scale!r})"
         scale = list(permuted(held.scale.shape, inverse(held.axes)))
         kind = ", a cache" if held.encoding.is_cache else ""
+        if hasattr(held.offset, "dtype"):
+            kind = f", offset={held.offset.dtype}{list(held.offset.shape)}{kind}"
         return (
             f"Fp8Array({held.encoding.format}{list(self.shape)}, scale={held.scale.dtype}{scale}, "
             f"block={self.block}, dtype={self.dtype}{kind})"
@@ -252,11 +258,6 @@ class Fp8Array(WideArithmetic):
 
 def is_fp8_array(x: Any) -> bool:
     return isinstance(x, Fp8Array)
-
-
-def leaf_names(format: np.dtype) -> tuple[str, str]:
-    """The pytree's keys. With the format among them, Orbax cannot read bytes as another's."""
-    return f"codes_{formats.short_name(format)}", "scales"
 
 
 def held_by(q: Fp8Array) -> Held:
@@ -274,7 +275,7 @@ def to_operand(q: Fp8Array) -> Operand:
     x = q._held.operand()
     if q._source is not None:
         return lax.stop_gradient(x)
-    freeze((x.data, x.scale))
+    freeze(x)
     return x
 
 

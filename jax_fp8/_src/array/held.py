@@ -16,7 +16,7 @@ from jax_fp8._src.core import formats
 from jax_fp8._src.core.blocks import Block, Shape, inverse, permuted
 from jax_fp8._src.core.formats import BYTE
 from jax_fp8._src.core.operand import Operand
-from jax_fp8._src.core.scale_checks import check_fit
+from jax_fp8._src.core.scale_checks import broadcasts, check_fit
 
 _AFTER_ARITHMETIC = (
     "Arithmetic on its leaves, as in a cast or an average of trees, does not give the values that "
@@ -40,20 +40,27 @@ class Held(NamedTuple):
     # None for the leaves themselves. Else axis i of both arrays is logical axis `order[i]`, and the
     # codes may be FP8: a product reads them so, and making leaves of them is a copy.
     order: tuple[int, ...] | None = None
+    # Always along the logical axes.
+    offset: Any = None
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.codes, self.scale), (self.encoding, self.order)
+        return (self.codes, self.scale, self.offset), (self.encoding, self.order)
 
     @classmethod
     def tree_unflatten(cls, static: Any, arrays: Any) -> "Held":
-        return cls(*arrays, *static)
+        (codes, scale, offset), (encoding, order) = arrays, static
+        return cls(codes, scale, encoding, order, offset)
+
+    @classmethod
+    def of_leaves(cls, encoding: Encoding, leaves: Sequence[Any]) -> "Held":
+        return cls(leaves[0], leaves[1], encoding, None, leaves[2] if encoding.has_offset else None)
 
     @classmethod
     def of(cls, x: Operand, has_block: bool, is_cache: bool) -> "Held":
         block = permuted(x.block, inverse(x.order)) if has_block else None
-        encoding = Encoding.of(x.format, block, x.shape, x.dtype, is_cache)
+        encoding = Encoding.of(x.format, block, x.shape, x.dtype, is_cache, x.offset is not None)
         are_leaves = x.data.dtype == BYTE and x.order == tuple(range(x.ndim))
-        return cls(x.data, x.scale, encoding, None if are_leaves else x.order)
+        return cls(x.data, x.scale, encoding, None if are_leaves else x.order, x.offset)
 
     @classmethod
     def of_stored(
@@ -97,13 +104,14 @@ class Held(NamedTuple):
         if isinstance(self.codes, jax.core.Tracer) and self.codes.dtype != BYTE:
             scale = tied(scale, self.codes)
         codes, scale = (layouts.in_logical_order(x, self.order) for x in (codes, scale))
-        return Held(codes, scale, self.encoding)
+        return Held(codes, scale, self.encoding, None, self.offset)
 
     def on_device(self) -> "Held":
         """The leaves as JAX's arrays, once they are checked."""
         self.check()
         codes, scale = jnp.asarray(layouts.viewed_as(self.codes, BYTE)), jnp.asarray(self.scale)
-        return self._replace(codes=codes, scale=scale).settled()
+        offset = None if self.offset is None else jnp.asarray(self.offset)
+        return self._replace(codes=codes, scale=scale, offset=offset).settled()
 
     def laid_out(self, order: Sequence[int]) -> "Held":
         if not layouts.takes_layouts(self.codes):
@@ -111,13 +119,18 @@ class Held(NamedTuple):
         return jax.tree.map(lambda leaf: layouts.laid_out(leaf, order), self.settled())
 
     def transposed(self, permutation: Sequence[int]) -> "Held":
-        self._check_dtypes()
+        self.check()
         scale, stored = self.fitted()
-        order, (format, blocking, dtype, is_cache) = self.axes, self.encoding
+        order, (format, blocking, dtype, *kind) = self.axes, self.encoding
         order = permuted(inverse(permutation), order)
         block = None if blocking is None else permuted(stored, inverse(order))
         shape = permuted(self.codes.shape, inverse(order))
-        return Held(self.codes, scale, Encoding.of(format, block, shape, dtype, is_cache), order)
+        offset = self.offset
+        if offset is not None:
+            offset = layouts.in_logical_order(offset, inverse(permutation))
+        return Held(
+            self.codes, scale, Encoding.of(format, block, shape, dtype, *kind), order, offset
+        )
 
     def data(self) -> Array:
         self._check_dtypes()
@@ -126,10 +139,12 @@ class Held(NamedTuple):
 
     def operand(self) -> Operand:
         self._check_dtypes()
+        self._check_offset()
         scale, block = self.fitted()
-        codes, (format, _, dtype, _) = jnp.asarray(self.codes), self.encoding
-        byte_format = format if codes.dtype == BYTE else None
-        return Operand(codes, jnp.asarray(scale), None, block, self.axes, dtype, byte_format)
+        codes, scale, dtype = jnp.asarray(self.codes), jnp.asarray(scale), self.encoding.dtype
+        byte_format = self.encoding.format if codes.dtype == BYTE else None
+        offset = None if self.offset is None else jnp.asarray(self.offset)
+        return Operand(codes, scale, None, block, self.axes, dtype, byte_format, offset)
 
     def fitted(self) -> tuple[Any, Block]:
         """The scale and its block, along the arrays' axes."""
@@ -146,6 +161,7 @@ class Held(NamedTuple):
     def check(self) -> None:
         """A tree operation may have left anything for leaves."""
         self._check_dtypes()
+        self._check_offset()
         self.fitted()
 
     def is_sound(self) -> bool:
@@ -162,6 +178,18 @@ class Held(NamedTuple):
     def _has_codes(self) -> bool:
         allowed = (BYTE,) if self.order is None else (BYTE, self.encoding.format)
         return formats.is_one_of(getattr(self.codes, "dtype", None), allowed)
+
+    def _check_offset(self) -> None:
+        if not self.encoding.has_offset:
+            return
+        if not formats.is_wide(getattr(self.offset, "dtype", None)):
+            found = getattr(self.offset, "dtype", type(self.offset).__name__)
+            raise TypeError(f"an Fp8Array's offset must be bf16, f16 or f32; got {found}")
+        if not broadcasts(self.offset.shape, self.shape):
+            raise ValueError(
+                f"an Fp8Array of shape {self.shape} cannot have an offset of shape "
+                f"{self.offset.shape}. {_AFTER_A_CUT}"
+            )
 
     def _check_dtypes(self) -> None:
         if not self._has_codes():

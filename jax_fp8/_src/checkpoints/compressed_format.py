@@ -86,7 +86,9 @@ def _tensors(
         is_linear = not is_table_or_router and (
             _LINEAR.fullmatch(module) is not None or f"{module}.bias" in arrays
         )
-        if is_fp8_array(array) and STACK.fullmatch(name):
+        if is_fp8_array(array) and array.offset is not None and cache_form(array) is None:
+            pass  # The format has no offsets. A head has one, and the servers keep theirs wide.
+        elif is_fp8_array(array) and STACK.fullmatch(name):
             stacks.append(name)
         elif is_fp8_array(array) and not is_table_or_router:
             _check_is_matrix(name, array)
@@ -145,7 +147,11 @@ def _check_is_matrix(name: str, q: Fp8Array) -> None:
 
 
 def _scheme_and_scale(name: str, q: Fp8Array) -> tuple[Scheme, np.ndarray]:
-    if (format := held_by(q).encoding.format) != formats.E4M3FN:
+    if (format := held_by(q).encoding.format) == formats.E3M4:
+        raise cannot_hold(
+            name, 'it is e3m4, which no GPU multiplies. Quantize the model with recipe="rowwise"'
+        )
+    if format != formats.E4M3FN:
         raise cannot_hold(name, f"it is {format}. Convert it to float8_e4m3fn")
     scale = np.asarray(q.scale)
     block = broadcast_block(scale.shape) if q.block is None else q.block

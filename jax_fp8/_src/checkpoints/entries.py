@@ -44,6 +44,11 @@ class Scaled:
     order: tuple[int, ...]
     dtype: np.dtype
     is_cache: bool = False
+    offset: Tensor | None = None
+
+    @property
+    def leaves(self) -> list[Readable]:
+        return [self.data, self.scale, *([] if self.offset is None else [self.offset])]
 
     @property
     def shape(self) -> Shape:
@@ -51,7 +56,7 @@ class Scaled:
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + self.scale.nbytes
+        return sum(leaf.nbytes for leaf in self.leaves)
 
 
 @dataclass(frozen=True)

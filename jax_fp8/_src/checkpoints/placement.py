@@ -1,5 +1,6 @@
 """Where each array goes, and reading it to there with one tensor on the host at a time."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,16 +90,13 @@ def _of_leaves(entry: Readable | Scaled, placement: Any) -> Any:
     if not isinstance(entry, Scaled):
         return _checked(_concrete(placement), entry)
     axes = inverse(entry.order)
-    leaves = [
-        jax.ShapeDtypeStruct(entry.shape, BYTE),
-        jax.ShapeDtypeStruct(permuted(entry.scale.shape, axes), entry.scale.dtype),
-    ]
-    abstract = _joined(entry, *leaves)
+    rest = [jax.ShapeDtypeStruct(permuted(x.shape, axes), x.dtype) for x in entry.leaves[1:]]
+    abstract = _joined(entry, [jax.ShapeDtypeStruct(entry.shape, BYTE), *rest])
     if not is_fp8_array(placement):
         placement = leaf_shardings.shardings(abstract, _concrete(placement))
     elif held_by(placement).encoding != held_by(abstract).encoding:
         raise ValueError(
-            "its shardings were made for an Fp8Array with another format, block or dtype; "
+            "its shardings were made for an Fp8Array with another format, block, dtype or offset; "
             "pass those of the wide array"
         )
     if not is_fp8_array(placement):
@@ -106,11 +104,12 @@ def _of_leaves(entry: Readable | Scaled, placement: Any) -> Any:
     return jax.tree.map(lambda each, leaf: _checked(_concrete(each), leaf), placement, abstract)
 
 
-def _joined(entry: Scaled, codes: Any, scale: Any) -> Fp8Array:
+def _joined(entry: Scaled, leaves: list[Any]) -> Fp8Array:
     """The plan has checked that the leaves fit. Doing so again is slow for many tensors."""
     block = entry.block and permuted(entry.block, inverse(entry.order))
-    encoding = Encoding.of(entry.data.dtype, block, entry.shape, entry.dtype, entry.is_cache)
-    return Fp8Array.tree_unflatten(encoding, (codes, scale))
+    kind = entry.is_cache, entry.offset is not None
+    encoding = Encoding.of(entry.data.dtype, block, entry.shape, entry.dtype, *kind)
+    return Fp8Array.tree_unflatten(encoding, leaves)
 
 
 def read(entry: Entry, placement: Any) -> Any:
@@ -118,11 +117,13 @@ def read(entry: Entry, placement: Any) -> Any:
         return entry.value
     if not isinstance(entry, Scaled):
         return _placed(entry.read(), placement)
-    of_codes, of_scale = jax.tree.leaves(placement) if is_fp8_array(placement) else [placement] * 2
-    axes = inverse(entry.order)
-    codes = _placed(entry.data.read().view(BYTE).transpose(axes), of_codes)
-    scale = _placed(entry.scale.read().transpose(axes), of_scale)
-    return _joined(entry, laid_out(codes, entry.order), laid_out(scale, entry.order))
+    places = jax.tree.leaves(placement) if is_fp8_array(placement) else itertools.repeat(placement)
+    leaves = []
+    for stored, place in zip(entry.leaves, places, strict=False):
+        values = stored.read().view(BYTE) if stored is entry.data else stored.read()
+        placed = _placed(values.transpose(inverse(entry.order)), place)
+        leaves.append(laid_out(placed, entry.order))
+    return _joined(entry, leaves)
 
 
 def _placed(values: np.ndarray, sharding: Sharding | None) -> jax.Array | np.ndarray:

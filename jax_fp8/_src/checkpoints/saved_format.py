@@ -1,5 +1,6 @@
 """The layout that `save` writes. Every version must stay readable: see docs/checkpoints.md."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,19 +11,22 @@ import numpy as np
 from jax_fp8._src.array.fp8_array import Fp8Array, cache_form, held_by
 from jax_fp8._src.array.layouts import memory_order
 from jax_fp8._src.checkpoints import trees
-from jax_fp8._src.checkpoints.container import DTYPES, Header
+from jax_fp8._src.checkpoints.container import DTYPES, Header, Tensor
 from jax_fp8._src.checkpoints.entries import Entry, Scaled, Value
 from jax_fp8._src.checkpoints.json_files import MALFORMED, parse
 from jax_fp8._src.core import formats
 from jax_fp8._src.core.blocks import permuted
-from jax_fp8._src.core.scale_checks import block_of_rank, check_fit
+from jax_fp8._src.core.scale_checks import block_of_rank, check_fit, check_offset
 
-# A flat dict is still written as version 1, which every release reads.
-FLAT_VERSION, TREE_VERSION = "1", "2"
+# A file has the oldest version that holds it, so that the most releases read it. Version 2 adds
+# trees, and 3 adds offsets and e3m4.
+FLAT_VERSION, TREE_VERSION, NEWEST_VERSION = "1", "2", "3"
 VERSION_KEY = "jax_fp8.version"
 _ARRAYS_KEY = "jax_fp8.arrays"
 _TREE_KEY = "jax_fp8.tree"
-_DTYPE_NAMES = {dtype.name for dtype in DTYPES.values()}
+# safetensors has no tag for e3m4. Such tensors are bytes, and this lists their names.
+_E3M4_KEY = "jax_fp8.e3m4"
+_DTYPE_NAMES = {dtype.name for dtype in (*DTYPES.values(), formats.E3M4)}
 _ARRAY_TYPES = (Fp8Array, jax.Array, np.ndarray, np.generic)
 # transformers refuses a file whose metadata names no framework.
 FRAMEWORK = {"format": "pt"}
@@ -44,27 +48,37 @@ def encode(tree: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
 
     tensors: dict[str, np.ndarray] = {}
     records: dict[str, dict[str, Any]] = {}
+
+    def add(name: str, part: str, values: Any) -> str:
+        free = f"{name}.fp8_{part}"
+        while free in arrays or free in tensors:
+            free += "_"
+        tensors[free] = on_host(name, values)
+        return free
+
     for name, array in arrays.items():
         if not isinstance(array, Fp8Array):
             tensors[name] = on_host(name, array)
             continue
-        scale_name = f"{name}.fp8_scale"
-        while scale_name in arrays or scale_name in tensors:
-            scale_name += "_"
         array = checked(name, array)
         # As it lies in memory, so that it is loaded so again.
-        (codes, scale), encoding = array.tree_flatten()
+        (codes, scale, *offset), encoding = array.tree_flatten()
         order = memory_order(codes)
         tensors[name] = on_host(name, np.asarray(codes).transpose(order)).view(encoding.format)
-        tensors[scale_name] = on_host(name, np.asarray(scale).transpose(order))
         records[name] = {
-            "scale": scale_name,
+            "scale": add(name, "scale", np.asarray(scale).transpose(order)),
             "block": None if array.block is None else permuted(array.block, order),
             "order": order,
             "dtype": array.dtype.name,
         }
         if cache_form(array) is not None:
             records[name]["cache"] = True
+        for leaf in offset:
+            records[name]["offset"] = add(name, "offset", np.asarray(leaf).transpose(order))
+            metadata[VERSION_KEY] = NEWEST_VERSION
+    if untagged := [name for name, tensor in tensors.items() if tensor.dtype == formats.E3M4]:
+        tensors |= {name: tensors[name].view(formats.BYTE) for name in untagged}
+        metadata |= {VERSION_KEY: NEWEST_VERSION, _E3M4_KEY: json.dumps(untagged)}
     return tensors, {**FRAMEWORK, **metadata, _ARRAYS_KEY: json.dumps(records)}
 
 
@@ -97,7 +111,8 @@ def on_host(name: str, array: Any) -> np.ndarray:
 
 
 def holds_tree(header: Header) -> bool:
-    return header.metadata.get(VERSION_KEY) == TREE_VERSION
+    version = header.metadata.get(VERSION_KEY)
+    return version == TREE_VERSION or (version == NEWEST_VERSION and _TREE_KEY in header.metadata)
 
 
 def description(header: Header) -> Any:
@@ -107,16 +122,18 @@ def description(header: Header) -> Any:
 
 def plan(header: Header) -> dict[str, Entry]:
     version = header.metadata[VERSION_KEY]
-    if version not in (FLAT_VERSION, TREE_VERSION):
+    if version not in (FLAT_VERSION, TREE_VERSION, NEWEST_VERSION):
         raise ValueError(
             f"{header.file} has format version {version}, and this jax_fp8 reads up to version "
-            f"{TREE_VERSION}; upgrade jax_fp8"
+            f"{NEWEST_VERSION}; upgrade jax_fp8"
         )
-    entries: dict[str, Entry] = dict(header.tensors)
     try:
+        tensors = _with_formats(header)
+        entries: dict[str, Entry] = dict(tensors)
         for name, record in parse(header.metadata[_ARRAYS_KEY]).items():
-            entries[name] = _scaled(header, name, record)
-            del entries[record["scale"]]
+            entries[name] = scaled = _scaled(tensors, name, record)
+            for part in scaled.stored[1:]:
+                del entries[part.name]
         return _tree_entries(description(header), entries) if holds_tree(header) else entries
     except MALFORMED as error:
         raise ValueError(
@@ -124,8 +141,16 @@ def plan(header: Header) -> dict[str, Entry]:
         ) from None
 
 
-def _scaled(header: Header, name: str, record: Mapping[str, Any]) -> Scaled:
-    data, scale = header.tensors[name], header.tensors[record["scale"]]
+def _with_formats(header: Header) -> dict[str, Tensor]:
+    tensors = dict(header.tensors)
+    for name in parse(header.metadata.get(_E3M4_KEY, "[]")):
+        formats.checked(tensors[name].dtype, (formats.BYTE,), f"the dtype of {name!r}")
+        tensors[name] = dataclasses.replace(tensors[name], dtype=formats.E3M4)
+    return tensors
+
+
+def _scaled(tensors: Mapping[str, Tensor], name: str, record: Mapping[str, Any]) -> Scaled:
+    data, scale = tensors[name], tensors[record["scale"]]
     formats.checked(data.dtype, formats.FP8, f"the dtype of {name!r}")
     formats.checked(scale.dtype, formats.SCALES, f"the dtype of {scale.name!r}")
     rank, order = len(data.shape), tuple(record["order"])
@@ -134,7 +159,13 @@ def _scaled(header: Header, name: str, record: Mapping[str, Any]) -> Scaled:
     if sorted(order) != list(range(rank)):
         raise ValueError(f"{order} is not an order of {rank} axes")
     dtype = formats.checked(record["dtype"], formats.WIDE, "dtype")
-    return Scaled((data, scale), data, scale, block, order, dtype, record.get("cache") is True)
+    is_cache = record.get("cache") is True
+    if "offset" not in record:
+        return Scaled((data, scale), data, scale, block, order, dtype, is_cache)
+    offset = tensors[record["offset"]]
+    formats.checked(offset.dtype, formats.WIDE, f"the dtype of {offset.name!r}")
+    check_offset(offset.shape, data.shape)
+    return Scaled((data, scale, offset), data, scale, block, order, dtype, is_cache, offset)
 
 
 def _tree_entries(tree: Any, arrays: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -1,4 +1,4 @@
-"""The elementary ways in which a step moves elements, applied to FP8 data and its scale.
+"""The elementary ways in which a step moves elements, applied to FP8 data, its scale and offset.
 
 A move never widens the data, and reads it in the order in which it is stored.
 """
@@ -231,6 +231,7 @@ class Gather(Move):
             tuple(axis for _, axis in batching),
         )
         sizes = permuted(self.params["slice_sizes"], x.order)
+        fills_zero = fill == 0 and self.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
         if x.byte_format is not None:
             code = np.array(np.nan if fill is None else fill).astype(x.byte_format)
             fill = code.view(BYTE).item()
@@ -243,13 +244,32 @@ class Gather(Move):
         for position, axis in zip(numbers.offset_dims, lying, strict=True):
             order[position] = axis
         result = x.replace(data=data, index=None, order=tuple(order)).with_scales(None)
+        if (offsets := x.offsets) is not None:
+            result = result.with_offsets(self._offsets(offsets, result.shape, fills_zero))
         scales = x.scales
         return result if scales is None else result.with_scales(self._scales(scales, result.shape))
 
-    def _scales(self, scales: Blocks, shape: Shape) -> Blocks:
+    def _whole_axes(self, shape: Shape) -> list[int]:
+        """Those that every window takes all of."""
+        sizes, indexed = (
+            self.params["slice_sizes"],
+            self.params["dimension_numbers"].start_index_map,
+        )
+        return [a for a in self._windows(len(shape)) if sizes[a] == shape[a] and a not in indexed]
+
+    def _offsets(self, offsets: Blocks, shape: Shape, fills_zero: bool) -> Blocks:
+        """Rows that shared an offset still do, unless one of them may have to be zero."""
+        rank, whole = len(offsets.shape), self._whole_axes(offsets.shape)
+        if fills_zero or offsets.varies_along(other_axes(rank, whole)):
+            return self._scales(offsets, shape, fill=0)
+        sizes = {self._windows(rank)[axis]: offsets.values.shape[axis] for axis in whole}
+        values = offsets.values.reshape([sizes.get(axis, 1) for axis in range(self.rank)])
+        return Blocks.broadcast(values, shape)
+
+    def _scales(self, scales: Blocks, shape: Shape, fill: float = 1) -> Blocks:
         numbers, sizes = self.params["dimension_numbers"], self.params["slice_sizes"]
         indexed, windows = numbers.start_index_map, self._windows(len(sizes))
-        whole = [a for a in windows if sizes[a] == scales.shape[a] and a not in indexed]
+        whole = self._whole_axes(scales.shape)
         # One element has one scale, so there the index can go to its block.
         single = [a for a in indexed if sizes[a] == 1]
         scales = scales.dense_along(other_axes(len(sizes), (*whole, *single)))
@@ -263,14 +283,16 @@ class Gather(Move):
             numbers,
             tuple(scales.values.shape[a] if a in whole else n for a, n in enumerate(sizes)),
             mode=self.params["mode"],
-            fill_value=1.0,
+            fill_value=float(fill),
         )
         inherited = {windows[axis]: scales.block[axis] for axis in whole}
         return Blocks(values, tuple(inherited.get(axis, 1) for axis in range(self.rank)), shape)
 
 
 def _with_scales(moved: Operand, x: Operand, move_scales: Callable[[Blocks], Blocks]) -> Operand:
-    scales = x.scales
+    """An offset moves as a scale does."""
+    scales, offsets = x.scales, x.offsets
+    moved = moved if offsets is None else moved.with_offsets(move_scales(offsets))
     return moved if scales is None else moved.with_scales(move_scales(scales))
 
 
@@ -323,6 +345,20 @@ def _join_codes_jvp(axis: int, primals: Any, tangents: Any) -> tuple[Array, Arra
     return _join_codes(primals[0], axis), lax.concatenate(tangents[0], axis)
 
 
+def _join_offsets(parts: Sequence[Operand], axis: int) -> Array | None:
+    first = parts[0].offset
+    if all(part.offset is first for part in parts) and (first is None or first.shape[axis] == 1):
+        return first
+    given = [part.offset for part in parts if part.offset is not None]
+    shared = jnp.broadcast_shapes(*(replaced(offset.shape, axis, 1) for offset in given))
+    offsets = []
+    for part in parts:
+        offset = jnp.zeros((1,) * part.ndim, F32) if part.offset is None else part.offset
+        offset = compat.placed_as(offset.astype(F32), (None,) * part.ndim)
+        offsets.append(jnp.broadcast_to(offset, replaced(shared, axis, part.shape[axis])))
+    return lax.concatenate(offsets, axis)
+
+
 def concatenate(parts: Sequence[Operand], axis: int) -> Operand:
     """Stored in the first part's order, in the largest blocks that no joint cuts through."""
     if len({part.format for part in parts}) != 1:
@@ -334,7 +370,8 @@ def concatenate(parts: Sequence[Operand], axis: int) -> Operand:
     if len(parts) == 1:
         return first
     stored = [part.stored_as(first.order).taken().data for part in parts]
-    joined = first.replace(data=_join_codes(stored, first.order.index(axis)), index=None)
+    data = _join_codes(stored, first.order.index(axis))
+    joined = first.replace(data=data, index=None, offset=_join_offsets(parts, axis))
     if all(part.scale is None for part in parts):
         return joined
     scales = [part.scales_or_ones() for part in parts]

@@ -26,7 +26,7 @@ from jax_fp8._src.core.formats import BYTE, F32, is_fp8
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Operand:
-    """Stands for `data * scale` as an array of `dtype`.
+    """Stands for `data * scale + offset` as an array of `dtype`.
 
     Axis i of `data`, `scale` and `block` is logical axis `order[i]`, so transposing moves nothing.
     With an `index`, `data` has one more leading axis, and the operand is that entry of the stack.
@@ -42,6 +42,8 @@ class Operand:
     # If the data is FP8 codes held as bytes, their format. XLA's CPU backend widens FP8 to move it
     # and copies an array to bitcast it, so bytes stay bytes all the way to a kernel.
     byte_format: np.dtype | None = field(default=None, metadata={"static": True})
+    # Wide, along the logical axes, and it broadcasts. No kernel takes one: see offsets.py.
+    offset: Array | None = None
 
     @classmethod
     def of(cls, array: Any) -> "Operand":
@@ -105,11 +107,35 @@ class Operand:
         stored = self.stored_scales
         return stored is not None and stored.varies_along(self.stored_axes(axes))
 
+    @property
+    def offsets(self) -> Blocks | None:
+        return None if self.offset is None else Blocks.broadcast(self.offset, self.shape)
+
+    @property
+    def has_dense_offset(self) -> bool:
+        """Whether the offset is as large as a wide copy would be."""
+        return self.offset is not None and self.offset.shape == self.shape
+
+    def with_offsets(self, offsets: Blocks | None) -> "Operand":
+        return self.replace(offset=None if offsets is None else offsets.broadcastable())
+
+    def centred(self) -> "Operand":
+        """Without its offset."""
+        return self if self.offset is None else self.replace(offset=None)
+
+    def offset_spec(self, spec: Any) -> tuple[Any, ...]:
+        """The offset is split as the array is, but for the axes along which it is shared."""
+        assert self.offset is not None
+        entries = zip(compat.padded_spec(spec, self.ndim), self.offset.shape, strict=True)
+        return tuple(None if size == 1 else entry for entry, size in entries)
+
     def scaled_by(self, factor: Blocks, *, divide: bool = False) -> "Operand":
-        scales = self.scales
+        scales, offsets = self.scales, self.offsets
+        apply = jnp.divide if divide else jnp.multiply
+        x = self if offsets is None else self.with_offsets(offsets.combine(factor, apply))
         if scales is not None:
-            return self.with_scales(scales.combine(factor, jnp.divide if divide else jnp.multiply))
-        return self.with_scales(factor.map(lambda x: 1 / x.astype(F32)) if divide else factor)
+            return x.with_scales(scales.combine(factor, apply))
+        return x.with_scales(factor.map(lambda x: 1 / x.astype(F32)) if divide else factor)
 
     def taken(self) -> "Operand":
         """Without an index: copies the entry out of its stack."""
@@ -147,15 +173,19 @@ class Operand:
     def widened(self) -> Array:
         """The value in f32, in plain JAX."""
         values, scales = self.codes().astype(F32), self.scales
-        return values if scales is None else values * scales.broadcastable().astype(F32)
+        values = values if scales is None else values * scales.broadcastable().astype(F32)
+        return values if self.offset is None else values + self.offset.astype(F32)
 
     def transpose(self, permutation: Sequence[int]) -> "Operand":
-        return self.replace(order=permuted(inverse(permutation), self.order))
+        offset = None if self.offset is None else lax.transpose(self.offset, permutation)
+        return self.replace(order=permuted(inverse(permutation), self.order), offset=offset)
 
     def reshape(self, shape: Shape) -> "Operand":
         """Copies the data only if axes that merge do not lie side by side."""
         if shape == self.shape:
             return self
+        if (offsets := self.offsets) is not None:
+            return self.centred().reshape(shape).with_offsets(offsets.reshape(shape))
         groups = list(reshape_groups(self.shape, shape))
         lying = [axis for axis in self.order if self.shape[axis] != 1]
         groups.sort(key=lambda group: lying.index(group[0][0]))
@@ -172,7 +202,7 @@ class Operand:
         return self.replace(data=data, order=order, scale=scales.values, block=scales.block)
 
     def with_new_axis(self, position: int) -> "Operand":
-        """For data and a scale that have gained a stored axis: makes it logical axis 0."""
+        """For leaves that have gained an axis, stored at this position: makes it logical axis 0."""
         return self.replace(
             order=inserted([axis + 1 for axis in self.order], position, 0),
             block=inserted(self.block, position, None if self.scale is None else 1),
@@ -189,9 +219,12 @@ class Operand:
 
     def placed(self, spec: Sequence[Any]) -> "Operand":
         """With the data split across these explicit mesh axes."""
-        if compat.partitions(self.aval()) == tuple(spec):
-            return self
-        x = self.taken()
+        x = self
+        if x.offset is not None:
+            x = x.replace(offset=compat.placed_as(x.offset, x.offset_spec(spec)))
+        if compat.partitions(x.aval()) == tuple(spec):
+            return x
+        x = x.taken()
         return x.replace(data=compat.placed_as(x.data, x.stored_spec(spec)))
 
     def aval(self) -> Any:

@@ -61,10 +61,12 @@ def _reshard(eqn: Any, x: Operand) -> Operand:
         return eqn.primitive.bind(leaf, **params)
 
     x = x.taken()
-    spec = x.stored_spec(compat.partitions(eqn.outvars[0].aval))
+    logical = compat.partitions(eqn.outvars[0].aval)
+    spec = x.stored_spec(logical)
     following = [axes if size == 1 else None for axes, size in zip(spec, x.block, strict=True)]
     scale = None if x.scale is None else on_mesh(x.scale, following)
-    return x.replace(data=on_mesh(x.data, spec), scale=scale)
+    offset = None if x.offset is None else on_mesh(x.offset, x.offset_spec(logical))
+    return x.replace(data=on_mesh(x.data, spec), scale=scale, offset=offset)
 
 
 def _reshape(eqn: Any, indices: Sequence[Array]) -> Routes:
@@ -161,7 +163,15 @@ def _follow(eqn: Any, routes: Routes, data: Sequence[Operand]) -> list[Operand]:
         for move in route:
             parts = [move.operand(part) for part in parts]
         outputs.append(moves.concatenate(parts, eqn.params[joins]) if joins else parts[0])
+    if joins or eqn.primitive.name in RESHAPES:
+        refuse_dense_offset(outputs[0], data)
     return outputs
+
+
+def refuse_dense_offset(result: Operand, inputs: Sequence[Operand]) -> None:
+    """For a step that keeps every element. Such a result would be FP8 only in name."""
+    if result.has_dense_offset and not any(x.has_dense_offset for x in inputs):
+        raise NeedsWidening("every element would need an offset of its own")
 
 
 def move_lineage(eqn: Any, axes: Lineage) -> Lineage:

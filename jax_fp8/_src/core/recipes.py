@@ -59,6 +59,10 @@ class Spec:
 # For the two operands of a product. None leaves one as it is.
 Specs = tuple[Spec | None, Spec | None]
 PRODUCTS = ("forward", "input_gradient", "weight_gradient")
+_ONLY_FOR_WEIGHTS = (
+    "its range is too narrow for activations and gradients, and no GPU multiplies it. Use "
+    '"rowwise" here. For inference, give quantize_params recipe="e3m4" or a Spec'
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Recipe:
         for name in ("activation", "weight", "gradient"):
             if not isinstance(spec := getattr(self, name), Spec):
                 raise TypeError(f"a Recipe's {name} must be a Spec; got {spec!r}")
+            if spec.dtype == formats.E3M4:
+                raise ValueError(f"a Recipe's {name} cannot be e3m4: {_ONLY_FOR_WEIGHTS}")
         names = [self.wide] if isinstance(self.wide, str) else self.wide
         if not isinstance(names, Collection) or any(name not in PRODUCTS for name in names):
             raise ValueError(f"a Recipe's wide must list some of {PRODUCTS}; got {self.wide!r}")
@@ -111,4 +117,13 @@ def resolve(recipe: Recipe | str) -> Recipe:
         return recipe
     if isinstance(recipe, str) and recipe in NAMED:
         return NAMED[recipe]
+    if recipe == "e3m4":
+        raise ValueError(f'"e3m4" is only for quantize_params: {_ONLY_FOR_WEIGHTS}')
     raise ValueError(f"unknown recipe {recipe!r}; pass a Recipe or one of {', '.join(NAMED)}")
+
+
+def weight_spec(recipe: Recipe | Spec | str) -> Spec:
+    """For weights that are quantized once, and never trained."""
+    if isinstance(recipe, Spec):
+        return recipe
+    return Spec(formats.E3M4, (1, None)) if recipe == "e3m4" else resolve(recipe).weight

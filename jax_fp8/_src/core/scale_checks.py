@@ -1,4 +1,4 @@
-"""Checks that a user's block and scale fit their data."""
+"""Checks that a user's block, scale and offset fit their data."""
 
 from collections.abc import Sequence
 
@@ -37,10 +37,29 @@ def check_fit(scale: Shape, shape: Shape, block: Block | None) -> None:
             f"data of shape {shape} in blocks of {block} needs a scale of shape "
             f"{grid_shape(shape, block)}; got {scale}"
         )
-    if block is None and (
-        len(scale) != len(shape) or scale != grid_shape(shape, broadcast_block(scale))
-    ):
+    if block is None and not broadcasts(scale, shape):
         raise ValueError(
             f"a scale of shape {scale} does not broadcast against data of shape {shape}; "
             "pass block= if it has one value a block"
+        )
+
+
+def offset_of_rank(offset: ArrayLike, shape: Shape) -> Array:
+    """Checks a user's offset against the data, and gives it the data's rank."""
+    is_number = isinstance(offset, int | float) or getattr(offset, "weak_type", False)
+    values = jnp.asarray(offset, formats.F32 if is_number else None)
+    formats.checked(values.dtype, formats.WIDE, "the offset's dtype")
+    values = lax.expand_dims(values, range(len(shape) - values.ndim))
+    check_offset(values.shape, shape)
+    return values
+
+
+def broadcasts(small: Shape, shape: Shape) -> bool:
+    return len(small) == len(shape) and small == grid_shape(shape, broadcast_block(small))
+
+
+def check_offset(offset: Shape, shape: Shape) -> None:
+    if not broadcasts(offset, shape):
+        raise ValueError(
+            f"an offset of shape {offset} does not broadcast against data of shape {shape}"
         )

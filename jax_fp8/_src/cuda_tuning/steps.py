@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_fp8._src.core.formats import BF16, F32
+from jax_fp8._src.core.formats import BF16, E4M3FN, F32
 from jax_fp8._src.ops.attention import dot_product_attention
-from jax_fp8._src.ops.caches import quantize_cache
 from jax_fp8._src.ops.products import dot
 from jax_fp8._src.ops.quantization import prepack, quantize
+from jax_fp8._src.quantizing.caches import quantize_cache
 
 Run = Callable[[], Any]
 _DEPTH = 128
@@ -103,7 +103,7 @@ class Decoding:
             cache = [_normal(-1 - 2 * i - j, *slots) for j in range(2)]
             wide.append((weights, cache))
             codes = {name: prepack(quantize(w, block=(None, 1)), 0) for name, w in weights.items()}
-            narrow.append((codes, quantize_cache(cache)))
+            narrow.append((codes, quantize_cache(cache, None, dtype=E4M3FN)))
         ours = jax.jit(functools.partial(step, dot, dot_product_attention))
         stock = jax.jit(functools.partial(step, jnp.dot, jax.nn.dot_product_attention))
         return functools.partial(ours, narrow, x), functools.partial(stock, wide, x)

@@ -74,9 +74,11 @@ class Product(Trial):
         timed = self._case(self.rows[0], self.n, self.k, E4M3FN, Epilogue.cast_to(BF16))
         # One width is odd, and the other can be stored in vectors. cuBLASLt takes no odd width.
         extras = (16, 48) if self.family == "cublaslt" else (7, 8)
+        # An odd K takes `mma` to the code that loads one element at a time.
+        tails = (97, 96) if self.family == "mma" else (96, 96)
         return [timed] + [
-            self._case(m, self.n // 2 + extra, self.k // 2 + 96, E5M2, _BIAS_AND_RELU)
-            for m, extra in zip(self.rows[1:], extras, strict=False)
+            self._case(m, self.n // 2 + extra, self.k // 2 + tail, E5M2, _BIAS_AND_RELU)
+            for m, extra, tail in zip(self.rows[1:], extras, tails, strict=False)
         ]
 
     def _case(self, m: int, n: int, k: int, lhs_dtype: np.dtype, epilogue: Epilogue) -> Case:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from jax_fp8._src.array.encoding import Encoding
-from jax_fp8._src.array.fp8_array import Fp8Array, from_held, is_fp8_array, leaf_names
+from jax_fp8._src.array.fp8_array import Fp8Array, from_held, is_fp8_array
 from jax_fp8._src.array.held import Held
 
 _MODULE = "flax.serialization"
@@ -15,7 +15,7 @@ _MODULE = "flax.serialization"
 
 def _to_state(q: Fp8Array) -> dict[str, Any]:
     leaves, encoding = q.tree_flatten()
-    named = dict(zip(leaf_names(encoding.format), leaves, strict=True))
+    named = dict(zip(encoding.leaf_names, leaves, strict=True))
     return {**named, "encoding": encoding.to_text()}
 
 
@@ -34,15 +34,17 @@ def _from_state(target: Fp8Array, state: Any) -> Fp8Array:
     _, encoding = target.tree_flatten()
     if "encoding" in keys:
         encoding = Encoding.from_text(state["encoding"])
-    codes, scale = leaf_names(encoding.format)
-    if scale not in keys:
+    if "scales" not in keys:
         raise ValueError(
             "the target has an Fp8Array where the stored tree has none; "
             "restore into the wide parameters, and then quantize them"
         )
-    if codes not in keys:
-        raise ValueError(f"the target has {codes}, but the stored tree has {sorted(keys)}")
-    return from_held(Held(state[codes], state[scale], encoding).on_device())
+    names = encoding.leaf_names
+    if set(names) != keys - {"encoding"}:
+        raise ValueError(
+            f"the target has {', '.join(names)}, but the stored tree has {sorted(keys)}"
+        )
+    return from_held(Held.of_leaves(encoding, [state[name] for name in names]).on_device())
 
 
 def _from_first_format(state: dict[str, Any]) -> Fp8Array:

@@ -101,7 +101,7 @@ class Traced:
 
     @property
     def args(self) -> list[Any]:
-        """The jaxpr's inputs. An Fp8Array is two: its data and its scale."""
+        """The jaxpr's inputs. An Fp8Array is its data, its scale and any offset."""
         return jax.tree.leaves(self.held)
 
     @property

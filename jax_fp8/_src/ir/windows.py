@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_fp8._src.core.blocks import Shape, other_axes, permuted
+from jax_fp8._src.core import compat
+from jax_fp8._src.core.blocks import Shape, other_axes, permuted, replaced
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.traits import WRITES
 
@@ -23,6 +24,17 @@ class Windows(NamedTuple):
     def arrange(self, update: Any) -> Any:
         """For an array or an Operand."""
         return update.transpose(self.order).reshape(self.shape)
+
+    def part_of(self, small: Array) -> Array:
+        """What each window covers of an array that broadcasts against the one that is written."""
+        part = small[None]
+        for column, axis in enumerate(self.axes):
+            if small.shape[axis] > 1:
+                shape = replaced((1,) * part.ndim, axis + 1, self.shape[axis + 1])
+                index = self.starts[..., column] + lax.broadcasted_iota(jnp.int32, shape, axis + 1)
+                whole = compat.placed_as(part, (None,) * part.ndim)
+                part = jnp.take_along_axis(whole, index, axis + 1, mode="clip")
+        return part
 
     def in_entry(self, index: Array) -> "Windows":
         """The same windows in one entry of a stack."""

@@ -18,6 +18,7 @@ from jax_fp8._src.core.stand_ins import original
 from jax_fp8._src.native.scores import ScoreBuilder, ScoreStep
 from jax_fp8._src.primitives.attention import Attention, AttentionArgs
 from jax_fp8._src.primitives.frozen import freeze
+from jax_fp8._src.primitives.offsets import bind_attention
 
 # What JAX puts in place of a masked score.
 _MASKED = float(np.float32(-0.7 * largest(F32)))
@@ -168,7 +169,7 @@ def _attend(
     precision = lax.Precision.DEFAULT if is_default else lax.Precision.HIGHEST
     op = Attention(program.finish(), dtype, precision, gives_logsumexp)
     args = AttentionArgs(query, key, value, tuple(program.biases), tuple(program.masks))
-    mixed, *logsumexp = op.bind(args)
+    mixed, *logsumexp = bind_attention(op, args)
     if is_row is not None:
         mixed = jnp.where(is_row, mixed, 0)
     mixed = jnp.moveaxis(mixed, 3, 1)

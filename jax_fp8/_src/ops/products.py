@@ -23,6 +23,7 @@ from jax_fp8._src.core.stand_ins import original
 from jax_fp8._src.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
 from jax_fp8._src.primitives.dot import Dot, DotArgs
 from jax_fp8._src.primitives.frozen import freeze
+from jax_fp8._src.primitives.offsets import bind_dot
 from jax_fp8._src.primitives.quantize import dequantize
 from jax_fp8._src.primitives.replay import as_array, replay
 
@@ -81,7 +82,7 @@ def _our_dot(
         return None
     lhs, rhs = (x if isinstance(x, Operand) else Operand.of(jnp.asarray(x)) for x in inputs[:2])
     group_sizes = as_group_sizes(inputs[2]) if op.contraction.grouped else None
-    return op.bind(DotArgs(lhs, rhs, group_sizes))
+    return bind_dot(op, DotArgs(lhs, rhs, group_sizes))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

@@ -22,9 +22,9 @@ from jax_fp8._src.array.fp8_array import (
 from jax_fp8._src.core import compat, formats
 from jax_fp8._src.core.blocks import Blocks, broadcast_block, other_axes
 from jax_fp8._src.core.operand import Operand
-from jax_fp8._src.core.scale_checks import block_of_rank, scale_of_rank
+from jax_fp8._src.core.scale_checks import block_of_rank, offset_of_rank, scale_of_rank
 from jax_fp8._src.core.stand_ins import original
-from jax_fp8._src.primitives.quantize import Quantize
+from jax_fp8._src.primitives.quantize import Quantize, quantize_around
 
 
 def quantize(
@@ -34,12 +34,15 @@ def quantize(
     block: Sequence[int | None] | None = None,
     scale: ArrayLike | None = None,
     scale_dtype: DTypeLike = jnp.float32,
+    offset: ArrayLike | None = None,
 ) -> Fp8Array:
     """Quantizes a bf16, f16 or f32 array.
 
     `block=None` is one scale, `(1, None)` one a row, `(128, 128)` one a tile. Unless it is given,
     each scale maps its block's largest magnitude to the format's. Finite values saturate; NaN and
     infinities become NaN, and with a computed scale so does their whole block.
+
+    With an `offset`, what is rounded is `x - offset`, and the result keeps the offset wide.
     """
     wide = x.dequantize() if isinstance(x, Fp8Array) else jnp.asarray(x)
     formats.checked(wide.dtype, formats.WIDE, "the dtype of the array to quantize")
@@ -53,7 +56,8 @@ def quantize(
     given = None if scale is None else scale_of_rank(scale, wide.shape, sizes)
     if sizes is None:
         sizes = (None,) * wide.ndim if given is None else broadcast_block(given.shape)
-    result = op.apply(Operand.of(wide).replace(scale=given, block=sizes))
+    around = None if offset is None else lax.stop_gradient(offset_of_rank(offset, wide.shape))
+    result = quantize_around(op, Operand.of(wide).replace(scale=given, block=sizes), around)
     return from_operand(result, has_block=block is not None, source=wide)
 
 

@@ -78,6 +78,8 @@ def _reduce(
     def plain(x: Array) -> list[Array]:
         return [_PLAIN[k](x, axis, keepdims=keepdims, initial=initial) for k in _kinds(kind)]
 
+    if isinstance(a, Fp8Array) and a.offset is not None:
+        return _reduce(kind, a.dequantize(F32 if kind == "sum" else None), axis, keepdims, initial)
     if isinstance(a, Fp8Array):
         results = _run(kind, to_operand(a), axis, keepdims, initial)
         if source_of(a) is None:

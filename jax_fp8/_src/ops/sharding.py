@@ -14,9 +14,9 @@ def shardings(params8: Any, wide_shardings: Any, *, mesh: Any = None) -> Any:
     """The shardings or specs that the wide model uses, as a tree that fits `params8`'s leaves.
 
     `wide_shardings` may be a prefix of the tree. The data is split as the wide array is. A scale
-    follows where the shards are whole blocks, and is replicated elsewhere. For bare specs that
-    depends on the mesh: `mesh`, or else the context's, or else the one that the array is on.
-    A prepacked leaf that stays on its devices gets a `Format`, which keeps its layout.
+    or an offset follows where the shards are whole blocks, and is replicated elsewhere. For bare
+    specs that depends on the mesh: `mesh`, or else the context's, or else the one that the array is
+    on. A prepacked leaf that stays on its devices gets a `Format`, which keeps its layout.
     """
 
     def of_subtree(path: Any, wide: Any, subtree: Any) -> Any:
@@ -51,7 +51,7 @@ def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
     if unknown and not mesh.empty:
         raise ValueError(f"params8{name} has {spec}, but the mesh's axes are {mesh.axis_names}")
 
-    (codes, scale), encoding = q.tree_flatten()
+    (codes, scale, *offset), encoding = q.tree_flatten()
     scale_spec, block = [], q.block or (1,) * q.ndim
     for entry, length, scales, size in zip(entries, q.shape, scale.shape, block, strict=True):
         # Without a mesh, JAX will say so if whole blocks do not divide among the devices.
@@ -63,7 +63,11 @@ def _of_array(q: Fp8Array, wide: Any, mesh: Any, name: str) -> Any:
         own = spec.update(partitions=tuple(entries))
         return own if isinstance(wide, jax.P) else keeping_layout(leaf, wide.update(spec=own))
 
-    return Fp8Array.tree_unflatten(encoding, [placed(codes, entries), placed(scale, scale_spec)])
+    leaves = [placed(codes, entries), placed(scale, scale_spec)]
+    for leaf in offset:
+        sizes = zip(entries, leaf.shape, strict=True)
+        leaves.append(placed(leaf, [None if size == 1 else entry for entry, size in sizes]))
+    return Fp8Array.tree_unflatten(encoding, leaves)
 
 
 def _on_one_device(q: Fp8Array, wide: Any) -> Any:

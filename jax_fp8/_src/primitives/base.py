@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_fp8._src.core import compat
 from jax_fp8._src.core.jax_internals import ready_for_custom_partitioning
+from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.primitives.device import ACCELERATORS, Device
 
 Args = TypeVar("Args")
@@ -29,6 +30,8 @@ class Op(ABC, Generic[Args]):
     """Subclasses are frozen dataclasses. `Args` is a pytree with a named field for each operand."""
 
     primitive: ClassVar[Primitive]
+    # Any other op would drop an operand's offset in silence.
+    takes_offsets: ClassVar[bool] = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
@@ -41,6 +44,7 @@ class Op(ABC, Generic[Args]):
 
     def abstract_eval(self, avals: Args) -> Sequence[Any]:
         """The results vary across each manual mesh axis that some operand varies across."""
+        assert self.takes_offsets or not _has_offset(avals), f"{self.primitive} got an offset"
         structs = jax.tree.map(lambda aval: compat.struct_of(compat.varying_as(aval, ())), avals)
         leaves = jax.tree.leaves(avals)
         return [compat.varying_as(each, leaves) for each in self.result_avals(structs)]
@@ -62,6 +66,11 @@ class Op(ABC, Generic[Args]):
     def transpose(self, cotangents: Sequence[Any], args: Args) -> Args:
         """The cotangents of `args`, with None wherever there is none."""
         raise TypeError(f"{self.primitive} is not linear")
+
+
+def _has_offset(args: Any) -> bool:
+    fields = args if isinstance(args, tuple) else [args]
+    return any(isinstance(x, Operand) and x.offset is not None for x in fields)
 
 
 @functools.lru_cache(maxsize=4096)

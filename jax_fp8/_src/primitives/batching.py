@@ -33,7 +33,8 @@ def batched_operand(operand: Operand, axes: Any, size: int) -> Operand:
     scale = operand.scale
     if scale is not None:
         scale = jnp.moveaxis(to_front(scale, axes.scale), 0, axis)
-    grown = operand.replace(data=data, scale=scale, index=None).with_new_axis(axis)
+    offset = None if operand.offset is None else to_front(operand.offset, axes.offset)
+    grown = operand.replace(data=data, scale=scale, index=None, offset=offset).with_new_axis(axis)
     if axes.scale is None:
         return grown.replace(block=replaced(grown.block, axis, None))
     return grown

@@ -1,16 +1,20 @@
 """How a cache is held: bytes in logical order, and an f32 scale for each vector along an axis."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_fp8._src.core import compat
-from jax_fp8._src.core.blocks import Block, replaced
+from jax_fp8._src.core.blocks import Block, Shape, replaced
 from jax_fp8._src.core.formats import F32
+from jax_fp8._src.core.moves import Broadcast
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.primitives.frozen import freeze
-from jax_fp8._src.primitives.quantize import Quantize
+from jax_fp8._src.primitives.quantize import Quantize, dequantize, quantize_around
 
 _FROZEN = (
     "a write to an FP8 cache cannot be differentiated. Give the function a wide cache, or put "
@@ -18,17 +22,39 @@ _FROZEN = (
 )
 
 
-class CacheForm(NamedTuple):
+@dataclass(frozen=True)
+class CacheForm:
     axis: int
     dtype: np.dtype  # Of the codes.
+
+    def along(self, axis: int) -> "CacheForm":
+        return dataclasses.replace(self, axis=axis)
 
     def block(self, ndim: int) -> Block:
         return replaced((1,) * ndim, self.axis, None)
 
-    def quantize(self, vectors: Array) -> Operand:
+    def quantize(self, vectors: Array, offset: Array | None = None) -> Operand:
         freeze(vectors, _FROZEN)
         op = Quantize(self.dtype, F32, tuple(range(vectors.ndim)), as_bytes=True)
-        return op.apply(Operand.of(vectors).replace(block=self.block(vectors.ndim)))
+        x = Operand.of(vectors).replace(block=self.block(vectors.ndim))
+        return quantize_around(op, x, offset)
+
+    def zeros(self, shape: Shape, dtype: np.dtype, offset: Array | None) -> Operand:
+        """With no wide array of this shape. Around an offset they are rounded, as any vector is."""
+        few = (1,) * len(shape) if offset is None else offset.shape
+        vectors = jnp.zeros(replaced(few, self.axis, shape[self.axis]), dtype)
+        return self.holding(Broadcast(shape).operand(self.quantize(vectors, offset)))
+
+    def around(self, x: Operand, offset: Array | None) -> Operand:
+        """A cache under another offset. Only vectors whose offset changes are rounded again."""
+        if x.offset is offset:
+            return x
+        old, new = (jnp.zeros((1,) * x.ndim, F32) if y is None else y for y in (x.offset, offset))
+        moved = self.quantize(dequantize(x.replace(offset=old - new, dtype=F32)))
+        stays = jnp.all(old == new, self.axis, keepdims=True)
+        assert x.scale is not None and moved.scale is not None
+        data, scale = jnp.where(stays, x.data, moved.data), jnp.where(stays, x.scale, moved.scale)
+        return x.replace(data=data, scale=scale, offset=offset)
 
     def can_hold(self, x: Operand) -> bool:
         """Whether the operand can take this form without being quantized again."""
@@ -36,6 +62,8 @@ class CacheForm(NamedTuple):
 
     def holding(self, x: Operand) -> Operand:
         x = x.as_bytes().taken().stored_as(range(x.ndim))
+        if x.offset is not None and x.offset.dtype != F32:
+            x = x.replace(offset=x.offset.astype(F32))
         scales = x.scales_or_ones().refine(self.block(x.ndim))
         return x.with_scales(scales.map(lambda values: values.astype(F32)))
 
@@ -45,4 +73,6 @@ class CacheForm(NamedTuple):
         spec = compat.partitions(aval)
         scale = compat.placed_as(x.scale, replaced(spec, self.axis, None))
         placed = x.placed(spec).replace(scale=scale, dtype=aval.dtype)
-        return placed.varied(tuple(aval.manual_axis_type.varying))
+        # The offset's own type shows whether the devices that split the positions still share it.
+        varied = placed.centred().varied(tuple(aval.manual_axis_type.varying))
+        return varied.replace(offset=placed.offset)

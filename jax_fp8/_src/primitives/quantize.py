@@ -19,6 +19,7 @@ from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.native import targets
 from jax_fp8._src.native.epilogue import magnitude_bits
 from jax_fp8._src.primitives import kept_casts
+from jax_fp8._src.primitives.base import Target
 from jax_fp8._src.primitives.batching import batched_operand
 from jax_fp8._src.primitives.device import Device
 from jax_fp8._src.primitives.kernel import Call, KernelOp, byte_formats
@@ -247,6 +248,18 @@ class Quantize(KernelOp[Operand], name="fp8_quantize"):
         return results, [data_tangent, *(None for _ in computed)]
 
 
+@functools.partial(jax.jit, inline=True)
+def _less(x: Array, offset: Array) -> Array:
+    return x.astype(F32) - offset.astype(F32)
+
+
+def quantize_around(op: Quantize, x: Operand, offset: Array | None) -> Operand:
+    """`op.apply`, on what is left of an array in logical order once the offset is taken away."""
+    if offset is None:
+        return op.apply(x)
+    return op.apply(x.replace(data=_less(x.data, offset))).replace(offset=offset)
+
+
 @dataclass(frozen=True)
 class Form:
     """How an operand is quantized for one product. `block` is by logical axis."""
@@ -294,9 +307,16 @@ class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
 
     # Tells the rewriter that the array is a cache, with its vectors along this axis.
     cache_axis: int | None = None
+    takes_offsets = True
 
     def result_avals(self, x: Operand) -> list[Any]:
         return [x.aval()]
+
+    def lower(self, target: Target, x: Operand) -> Sequence[Array]:
+        if x.offset is None:
+            return super().lower(target, x)
+        centred = dequantize(x.centred().replace(dtype=F32))
+        return [(centred + x.offset.astype(F32)).astype(x.dtype)]
 
     def reference(self, platform: str | None, x: Operand) -> list[Array]:
         return [x.widened().astype(x.dtype)]
@@ -325,13 +345,19 @@ class Dequantize(KernelOp[Operand], name="fp8_dequantize"):
 
 def dequantize(operand: Operand) -> Array:
     """The array that any operand stands for."""
-    if operand.scale is None and (not operand.is_fp8 or operand.dtype == operand.format):
+    is_plain = operand.scale is None and operand.offset is None
+    if is_plain and (not operand.is_fp8 or operand.dtype == operand.format):
         return operand.codes().astype(operand.dtype)
     return Dequantize().bind(operand)[0]
 
 
 def wide_tangent(operand: Operand, tangent: Operand) -> Array | None:
-    """The tangent of the array that `operand` stands for, from those of its data and scale."""
+    """The tangent of the array that `operand` stands for, from those of its leaves."""
+    if tangent.offset is not None:
+        moved = jnp.broadcast_to(tangent.offset, operand.shape).astype(operand.dtype)
+        rest = wide_tangent(operand, tangent.centred())
+        return moved if rest is None else rest + moved
+    operand = operand.centred()
     if is_wrapped(operand) and tangent.data is None:
         return None
     if (operand.scale is None or is_wrapped(operand)) and tangent.data is not None:

@@ -36,6 +36,9 @@ class Draft:
         depth, stacks = len(gram.sums), self._codes.shape[: len(self._weight.stacks)]
         index = np.unravel_index(entry, stacks) if stacks else ()
         wide = np.asarray(self._weight.value).transpose(self._order)[index]
+        if self._nearest.offset is not None:
+            offset = np.asarray(self._nearest.offset).transpose(self._order)[index]
+            wide = wide.astype(F32) - offset
         scales = np.broadcast_to(
             on_host.spread(self._scales[index], self._block, wide.shape), wide.shape
         )
@@ -55,4 +58,4 @@ class Draft:
             return self._nearest
         leaves, tree = jax.tree.flatten(self._nearest)
         arrays = [x.transpose(inverse(self._order)) for x in (self._codes.view(BYTE), self._scales)]
-        return jax.tree.unflatten(tree, map(placed_like, arrays, leaves))
+        return jax.tree.unflatten(tree, [*map(placed_like, arrays, leaves), *leaves[2:]])

@@ -31,7 +31,8 @@ def values_of(q: Fp8Array) -> np.ndarray:
     """In f32."""
     codes, scales = codes_and_scales(q)
     table = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
-    return table[codes.view(np.uint8)] * spread(scales, q.block, q.shape)
+    values = table[codes.view(np.uint8)] * spread(scales, q.block, q.shape)
+    return values if q.offset is None else values + np.asarray(q.offset, np.float32)
 
 
 def in_pieces(x: Any) -> Iterator[np.ndarray]:

@@ -9,7 +9,8 @@ import jax
 
 from jax_fp8._src.array.fp8_array import is_fp8_array
 from jax_fp8._src.core import recipes
-from jax_fp8._src.core.recipes import Recipe
+from jax_fp8._src.core.formats import E3M4
+from jax_fp8._src.core.recipes import Recipe, Spec
 from jax_fp8._src.ir.tracing import trace
 from jax_fp8._src.ops import quantization
 from jax_fp8._src.quantizing.calibration import calibrated
@@ -24,7 +25,7 @@ def quantize_params(
     params: Any,
     /,
     *args: Any,
-    recipe: Recipe | str = "rowwise",
+    recipe: Recipe | Spec | str = "rowwise",
     where: Callable[[Candidate], bool] | None = None,
     prepack: bool = True,
     calibration: Iterable[tuple[Any, ...]] | None = None,
@@ -39,6 +40,9 @@ def quantize_params(
     weight of a dot stay wide. `where` gets each `Candidate`, and decides instead. With
     `lookup_tables`, tables that are only looked up are candidates too.
 
+    On a CPU, use `recipe="e3m4"`. It is the most accurate, and takes heads and tied tables too.
+    Under any recipe, a head is rounded around its mean row, which it keeps as its offset.
+
     `calibration` yields tuples like `args`. Rounding then minimises each product's error on those.
     With `max_error`, the costliest weights stay wide until the error of `compare` on `args`, under
     `error_metric`, is within it.
@@ -46,7 +50,7 @@ def quantize_params(
     Weights that are Fp8Arrays already are only prepacked. With `prepack=False`, none is.
     Abstract parameters, such as `jax.eval_shape`'s, give an abstract tree.
     """
-    spec = recipes.resolve(recipe).weight
+    spec = recipes.weight_spec(recipe)
     _check_options(max_error, error_metric)
     if calibration is not None:
         require_values(params, "calibration=")
@@ -54,7 +58,8 @@ def quantize_params(
         require_values((params, args, kwargs), "max_error=")
     paths, leaves, tree = named_leaves(params)
     traced = trace(fn, (params, *args), kwargs)
-    weights = find_weights(traced, roles_of(traced, (params, *args), kwargs), paths)
+    roles = roles_of(traced, (params, *args), kwargs)
+    weights = find_weights(traced, roles, paths, takes_heads=spec.dtype == E3M4)
     wide = [each for each in weights if not is_fp8_array(each.value)]
     chosen = choose([each for each in wide if lookup_tables or "dot" in each.uses], where)
 

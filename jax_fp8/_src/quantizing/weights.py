@@ -1,16 +1,18 @@
 """Finds a model's weights by tracing it, and rounds each to its nearest FP8 values."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.array.fp8_array import Fp8Array, is_fp8_array
 from jax_fp8._src.array.layouts import laid_out, memory_order
 from jax_fp8._src.core.blocks import Block, Shape, other_axes
-from jax_fp8._src.core.formats import is_wide
+from jax_fp8._src.core.formats import F32, is_wide
 from jax_fp8._src.core.recipes import Spec
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.graph import Graph
@@ -60,7 +62,9 @@ def roles_of(traced: Traced, args: Any, kwargs: Any) -> Roles:
     return Roles(Program(graph, arguments_of(traced, args, kwargs, has_params=True)))
 
 
-def find_weights(traced: Traced, roles: Roles, paths: Sequence[str]) -> list[Weight]:
+def find_weights(
+    traced: Traced, roles: Roles, paths: Sequence[str], takes_heads: bool = False
+) -> list[Weight]:
     """`paths` are those of the parameters' leaves. Weights that are Fp8Arrays already count."""
     weights = []
     for source, uses in roles.uses.items():
@@ -74,6 +78,8 @@ def find_weights(traced: Traced, roles: Roles, paths: Sequence[str]) -> list[Wei
         for dot in uses.direct[:1]:
             stacks = other_axes(len(source.shape), (*dot.kept, *dot.contracting))
             reason, is_head = roles.reasons[source], roles.is_head(source)
+            if is_head and takes_heads:
+                reason = roles.reason_for_a_head(source)
             weights.append(Weight(*leaf, dot.contracting, stacks, reason, is_head))
         if uses.vector_axes and uses.kinds == {"gather"}:
             weights.append(Weight(*leaf, uses.vector_axes))
@@ -87,9 +93,18 @@ def block_of(weight: Weight, spec: Spec) -> Block:
     return spec.block_for(len(weight.shape), weight.contracting, weight.stacks)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _mean_row(x: jax.Array, kept: tuple[int, ...]) -> jax.Array:
+    """A row that is not finite must not spoil the others."""
+    return jnp.mean(jnp.where(jnp.isfinite(x), x, 0), kept, F32, keepdims=True)
+
+
 def rounded_to_nearest(weight: Weight, spec: Spec, packed: bool) -> Fp8Array:
     def rounded(x: Any) -> Fp8Array:
-        return quantize(x, spec.dtype, block=block_of(weight, spec), scale_dtype=spec.scale_dtype)
+        # A head's rows share one large vector, and a float's error grows with its size.
+        offset = _mean_row(x, weight.kept) if weight.is_head else None
+        block = block_of(weight, spec)
+        return quantize(x, spec.dtype, block=block, scale_dtype=spec.scale_dtype, offset=offset)
 
     if isinstance(weight.value, jax.ShapeDtypeStruct):
         q = _abstract_like(jax.eval_shape(rounded, weight.value), weight.value)

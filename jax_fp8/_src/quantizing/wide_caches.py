@@ -4,23 +4,50 @@ Which are rounded is an argument, so one compiled program serves them all.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jax_fp8._src.analysis.fp8_flow import Provenances, find_provenances
+from jax_fp8._src.analysis.fp8_flow import Provenance, Provenances, find_provenances
+from jax_fp8._src.core.blocks import Block, Blocks
+from jax_fp8._src.core.formats import BYTE, F32
+from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.graph import Graph, Node, Var
 from jax_fp8._src.ir.propagate import Transfer, propagate
-from jax_fp8._src.ir.traits import WRITES
+from jax_fp8._src.primitives.cache_form import CacheForm
 from jax_fp8._src.primitives.quantize import dequantize
-from jax_fp8._src.rewrite import lookback
 from jax_fp8._src.rewrite.interpreter import Rules, evaluate
-from jax_fp8._src.rewrite.settings import Settings
-from jax_fp8._src.rewrite.values import Step
+from jax_fp8._src.rewrite.rule_tables import FUSING
 
-# The steps that put new vectors in a cache.
-_ADDING = (*WRITES, "concatenate", "stack")
+_RULES = Rules({"fp8_dequantize": FUSING.by_primitive["fp8_dequantize"]}, keep_derivatives=False)
+
+
+@dataclass(frozen=True)
+class _WideForm(CacheForm):
+    """A cache whose new values are their own scales, under codes of one.
+
+    So the rewriter's rules for caches serve, and bring the right offset to each write.
+    """
+
+    is_rounded: Any = field(compare=False)
+
+    def block(self, ndim: int) -> Block:
+        return (1,) * ndim
+
+    def can_hold(self, x: Operand) -> bool:
+        return x.format == self.dtype
+
+    def quantize(self, vectors: Array, offset: Array | None = None) -> Operand:
+        rounded = CacheForm(self.axis, self.dtype).quantize(vectors, offset)
+        exact = vectors.astype(F32) - (0 if offset is None else offset)
+        values = jnp.where(self.is_rounded, dequantize(rounded.centred().replace(dtype=F32)), exact)
+        ones = jnp.full_like(rounded.data, np.ones((), self.dtype).view(BYTE))
+        return rounded.replace(data=ones).with_scales(
+            Blocks(values, self.block(ones.ndim), ones.shape)
+        )
 
 
 def with_wide_caches(graph: Graph, caches: Sequence[Var]) -> Callable[..., list[Any]] | None:
@@ -36,17 +63,13 @@ def with_wide_caches(graph: Graph, caches: Sequence[Var]) -> Callable[..., list[
     owners = propagate(graph, _Owners(provenances), inputs)
 
     def run(args: Sequence[Any], is_rounded: Array) -> list[Any]:
-        def add_vectors(settings: Settings, step: Step) -> list[Array] | None:
-            form, owner = provenances[step.output].cache, sorted(owners[step.output])
-            if form is None or not owner:
-                return None
-            # The vectors that were there already round to themselves.
-            (wide,) = lookback.compute(step)
-            rounded = dequantize(form.quantize(wide))
-            return [jnp.where(jnp.stack([is_rounded[i] for i in owner]).any(), rounded, wide)]
+        def kept_wide(var: Var, origin: Provenance) -> Provenance:
+            if origin.cache is None:
+                return origin
+            rounds = is_rounded[np.array(sorted(owners[var]), int)].any()
+            return origin._replace(cache=_WideForm(origin.cache.axis, origin.cache.dtype, rounds))
 
-        rules = Rules(dict.fromkeys(_ADDING, add_vectors), False, enters=lambda *_: True)
-        return evaluate(rules, graph, args)
+        return evaluate(_RULES, graph, args, {x: kept_wide(x, y) for x, y in provenances.items()})
 
     return run
 

@@ -122,6 +122,7 @@ def note_attention(
     """Its two dots. `losses` say why the keys or the values are wide, if they come from FP8."""
     if settings.ledger is None and not any(losses):
         return
+    args = args._replace(key=args.key.centred(), value=args.value.centred())
     scores = (*args.query.shape[:-1], args.key.shape[-2])
     weights = jax.ShapeDtypeStruct(scores, F32)
     steps = (*(step.op for step in op.scores.steps), "softmax")

@@ -17,7 +17,7 @@ from jax_fp8._src.ir.graph import Body, Graph, Var
 from jax_fp8._src.ir.traits import WRITES
 from jax_fp8._src.rewrite import accounting, casting, deferral, layers, lookback
 from jax_fp8._src.rewrite.product import Product
-from jax_fp8._src.rewrite.rules import attention, control, writes
+from jax_fp8._src.rewrite.rules import attention, control, meshes, writes
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Entry, Obstacle, Step, Value
 
@@ -31,7 +31,9 @@ class Rules:
     # Whether what they emit can be differentiated. If not, custom derivative rules are dropped.
     keep_derivatives: bool
     # For the steps that run a body, and whether to go into one.
-    by_body: Mapping[str, control.BodyRule] = field(default_factory=lambda: control.RULES)
+    by_body: Mapping[str, control.BodyRule] = field(
+        default_factory=lambda: control.RULES | meshes.RULES
+    )
     enters: Callable[[Settings, Step], bool] = lambda settings, step: may_change(settings, step)
 
 
@@ -66,9 +68,11 @@ def interpret_graph(
     return [writes.held_as(value, value.provenance.cache) for value in outputs]
 
 
-def evaluate(rules: Rules, graph: Graph, args: Sequence[Any]) -> list[Any]:
-    """Runs the graph as it was written, wide, but for what these rules do. No FP8 is followed."""
-    outputs = _Walk(rules, Settings(), defaultdict(Provenance)).run(graph, args)
+def evaluate(
+    rules: Rules, graph: Graph, args: Sequence[Any], provenances: Provenances | None = None
+) -> list[Any]:
+    """Runs the graph as it was written, wide, but for what these rules and provenances do."""
+    outputs = _Walk(rules, Settings(), provenances or defaultdict(Provenance)).run(graph, args)
     return [lookback.array_of(value) for value in outputs]
 
 

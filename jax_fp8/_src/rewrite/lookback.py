@@ -259,7 +259,9 @@ def _scale(step: Step) -> Operand:
             operand, scales = _folded(data), blocks_of(factor, output.shape)
             if not is_one_of(scales.values.dtype, SCALES):
                 scales = scales.map(lambda values: values.astype(F32))
-            return operand.scaled_by(scales, divide=step.name == "div")
+            scaled = operand.scaled_by(scales, divide=step.name == "div")
+            primitive_moves.refuse_dense_offset(scaled, [operand])
+            return scaled
     raise NeedsWidening("cast the FP8 array to a wide dtype, and multiply or divide it by a scale")
 
 

@@ -8,7 +8,14 @@ from jax import Array, lax
 
 from jax_fp8._src.core.blocks import Blocks
 from jax_fp8._src.core.formats import F32
+from jax_fp8._src.core.moves import NeedsWidening
 from jax_fp8._src.core.operand import Operand
+
+
+def _codes(x: Operand) -> Array:
+    if x.offset is not None:
+        raise NeedsWidening("an array with an offset has no exact zero; mask the product instead")
+    return x.codes()
 
 
 def _rebuilt(x: Operand, codes: Array, scales: Blocks | None) -> Operand:
@@ -17,7 +24,7 @@ def _rebuilt(x: Operand, codes: Array, scales: Blocks | None) -> Operand:
 
 def _with_finite_scales(x: Operand) -> tuple[Array, Blocks | None]:
     """Moves a NaN or infinite scale into the codes, so that a zero put beside them stays zero."""
-    codes, scales = x.codes(), x.scales
+    codes, scales = _codes(x), x.scales
     if scales is None:
         return codes, None
     finite = scales.map(lambda values: jnp.isfinite(values.astype(F32)))
@@ -31,7 +38,7 @@ def zero_where(x: Operand, keep: Array) -> Operand:
 
 
 def select(mask: Blocks, if_false: Operand, if_true: Operand) -> Operand:
-    codes = jnp.where(mask.broadcastable(), if_true.codes(), if_false.codes())
+    codes = jnp.where(mask.broadcastable(), _codes(if_true), _codes(if_false))
     if if_false.scale is None and if_true.scale is None:
         return _rebuilt(if_true, codes, None)
     no = mask.combine(if_false.scales_or_ones(), lambda chosen, s: jnp.where(chosen, 0, s))

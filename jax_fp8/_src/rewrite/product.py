@@ -67,11 +67,16 @@ class Product:
     sees, the product's axes that make it up; sides are kept in the product's own axes."""
 
     def __init__(
-        self, node: Node, contraction: Contraction, args: GemmArgs, record: Recorder
+        self,
+        node: Node,
+        contraction: Contraction,
+        args: GemmArgs,
+        record: Recorder,
+        offset_term: Array | None = None,
     ) -> None:
         self.node, self.record, self.serial = node, record, next(_serial_numbers)
         self.contraction, self.operands = contraction, list(args.operands)
-        self.group_sizes = args.group_sizes
+        self.group_sizes, self.offset_term = args.group_sizes, offset_term
         # Each value that the call can give, with its name in the program.
         self.names: dict[Value, str] = {}
         self.absmaxes: dict[Value, str] = {}
@@ -83,7 +88,10 @@ class Product:
         self.program, self.aval = EpilogueBuilder(), value.var.aval
         self.shape = self.contraction.result_shape(self.operands)
         self.view = [[axis] for axis in range(len(self.shape))]
-        self._hold(value, rounded(self.program, PRODUCT, value.dtype))
+        name = PRODUCT
+        if self.offset_term is not None:
+            name = self.program.step("add", name, self.program.side("offset", self.offset_term))
+        self._hold(value, rounded(self.program, name, value.dtype))
 
     def _hold(self, value: Value, name: str) -> None:
         self.names[value], value.pending = name, self
@@ -150,7 +158,11 @@ class Product:
         is_whole = value.shape == seen and not value.made_by("broadcast_in_dim")
         with step.node.context():
             operand = lookback.try_operand_of(value) if is_whole else None
-            if operand is not None and (scales := operand.scales) is not None:
+            if (
+                operand is not None
+                and operand.offset is None
+                and (scales := operand.scales) is not None
+            ):
                 codes = program.side((value.var, "codes"), self._in_own_axes(operand.codes()))
                 scale = self._in_own_axes(scales.broadcastable())
                 return program.step("mul", codes, program.side((value.var, "scale"), scale))

@@ -1,4 +1,4 @@
-"""The two tables of rules. Loops, branches and calls have theirs in control.py, and
+"""The two tables of rules. Steps that run a body have theirs in control.py and meshes.py, and
 a step whose result is a cache has its own in writes.py.
 """
 

@@ -29,12 +29,17 @@ class Entry(NamedTuple):
     def operand(self) -> Operand:
         stack, scale = self.stack, self.stack.scale
         if scale is not None:
-            block = self.position // (stack.block[0] or stack.shape[0])
-            scale = lax.dynamic_index_in_dim(
-                scale, block, keepdims=False, allow_negative_indices=False
-            )
+            scale = _entry_of(scale, self.position // (stack.block[0] or stack.shape[0]))
         order = tuple(axis - 1 for axis in stack.order[1:])
-        return stack.replace(scale=scale, index=self.position, block=stack.block[1:], order=order)
+        entry = stack.replace(scale=scale, index=self.position, block=stack.block[1:], order=order)
+        if stack.offset is None:
+            return entry
+        # The index is clamped, so an offset that the entries share serves each of them.
+        return entry.replace(offset=_entry_of(stack.offset, self.position))
+
+
+def _entry_of(stack: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
 class Pending(Protocol):

@@ -22,6 +22,7 @@ from jax_fp8._src.core.precision import needs_fp8_operands, precision_name
 from jax_fp8._src.ir.graph import Graph, Node, Var
 from jax_fp8._src.native.scores import ScoreBuilder, ScoreStep
 from jax_fp8._src.primitives.attention import Attention, AttentionArgs
+from jax_fp8._src.primitives.offsets import bind_attention
 from jax_fp8._src.rewrite import accounting, casting, lookback
 from jax_fp8._src.rewrite.rules import dots
 from jax_fp8._src.rewrite.settings import Settings
@@ -207,7 +208,7 @@ def fuse(settings: Settings, step: Step) -> list[Array]:
     )
     accounting.note_attention(settings, pattern.dots, op, args, (key_loss, value_loss))
 
-    mixed, *logsumexp = op.bind(args)
+    mixed, *logsumexp = bind_attention(op, args)
     if logsumexp:
         mixed = jnp.where(logsumexp[0][..., None] == -np.inf, 0, mixed)
     axes = [*outer, pattern.value_depth]
@@ -231,4 +232,4 @@ def fuse_ours(settings: Settings, step: Step) -> list[Array]:
     args = AttentionArgs(lookback.jax_array_of(given.query), key, value, biases, masks)
     op = step.params["op"]
     accounting.note_attention(settings, (step.node, step.node), op, args, (key_loss, value_loss))
-    return op.bind(args)
+    return bind_attention(op, args)

@@ -1,9 +1,10 @@
-"""Rewrites the bodies of loops, branches and calls. FP8 operands enter them as they are."""
+"""Rewrites the bodies of loops, branches and remat. FP8 operands enter them as they are."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,10 @@ from jax import Array, lax
 from jax.extend.core.primitives import dot_general_p
 
 from jax_fp8._src.core import compat
-from jax_fp8._src.core.blocks import Block, common_size
 from jax_fp8._src.core.operand import Operand
-from jax_fp8._src.ir.graph import Body, has_layouts
+from jax_fp8._src.ir.graph import Body
 from jax_fp8._src.primitives.dot import Dot
+from jax_fp8._src.rewrite import recentring
 from jax_fp8._src.rewrite.lookback import array_of, operand_or_array
 from jax_fp8._src.rewrite.rules.writes import held_as
 from jax_fp8._src.rewrite.values import Entry, Step
@@ -24,9 +25,10 @@ from jax_fp8._src.rewrite.values import Entry, Step
 Enter = Callable[[Body, Sequence[Any]], list[Any]]
 # Gives the outputs of a step that runs bodies, or None to bind it again as it is.
 BodyRule = Callable[[Enter, Step], list[Any] | None]
+Branch = Callable[..., list[Any]]
 
 
-def _as_function(enter: Enter, body: Body) -> Callable[..., list[Any]]:
+def as_function(enter: Enter, body: Body) -> Branch:
     return lambda *args: enter(body, args)
 
 
@@ -48,6 +50,10 @@ def _without_tracers(closed: Any) -> tuple[Any, Sequence[Any]]:
 def _initial_carry(step: Step, body: Body) -> list[Array | Operand]:
     values = (step.inputs[body.args[i]] for i in body.carried)
     return [held_as(value, form) for value, form in zip(values, step.caches, strict=False)]
+
+
+def _next_carry(step: Step, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
+    return list(map(recentring.carried, step.caches, new, old))
 
 
 def scan(
@@ -79,7 +85,7 @@ def scan(
         slices |= {written[i]: Entry(stack, index) for i, stack in changing.items()}
         args = [*fixed, *carry, *(slices[i] for i in body.sliced)]
         outputs = dict(enumerate((enter_at(index) if enter_at else enter)(body, args)))
-        carry = [outputs.pop(i) for i in range(len(carry))]
+        carry = _next_carry(step, [outputs.pop(i) for i in range(len(carry))], carry)
         changing = {i: outputs.pop(i).stack for i in changing}
         return (carry, changing), outputs
 
@@ -105,13 +111,22 @@ def while_loop(enter: Enter, step: Step) -> list[Any]:
     """Binds the primitive itself, because under vmap its predicate is not a scalar."""
     params, constants = dict(step.params), []
     initial = _initial_carry(step, step.node.bodies[1])
+
+    def run(body: Body, *args: Any) -> list[Any]:
+        outputs = enter(body, args)
+        return (
+            _next_carry(step, outputs, args[body.carried.start :])
+            if body.gives_results
+            else outputs
+        )
+
     for part, body in zip(("cond", "body"), step.node.bodies, strict=True):
         fixed = [operand_or_array(step.inputs[i]) for i in body.args[: body.carried.start]]
         carry = [
             x if isinstance(x, Operand) else compat.struct_of(body.graph.inputs[i].aval)
             for i, x in zip(body.carried, initial, strict=True)
         ]
-        traced = jax.make_jaxpr(_as_function(enter, body))(*fixed, *carry)
+        traced = jax.make_jaxpr(functools.partial(run, body))(*fixed, *carry)
         params[f"{part}_jaxpr"], captured = _without_tracers(traced)
         params[f"{part}_nconsts"] = len(captured) + len(jax.tree.leaves(fixed))
         constants += [*captured, *jax.tree.leaves(fixed)]
@@ -121,13 +136,29 @@ def while_loop(enter: Enter, step: Step) -> list[Any]:
 
 def cond(enter: Enter, step: Step) -> list[Any]:
     index, args = array_of(step.inputs[0]), [operand_or_array(each) for each in step.inputs[1:]]
-    branches = [_as_function(enter, body) for body in step.node.bodies]
+    branches = [as_function(enter, body) for body in step.node.bodies]
+    if any(step.caches):
+        branches = _with_offsets_alike(branches, args)
     if "branches_platforms" not in step.params:
         return lax.switch(index, branches, *args)
     # The index must stay the constant that lowering makes of it, with no clamp in between.
     traced, trees = zip(*(_traced(branch, *args) for branch in branches), strict=True)
     params = {**step.params, "branches": traced}
     return trees[0].unflatten(step.node.eqn.primitive.bind(index, *jax.tree.leaves(args), **params))
+
+
+def _with_offsets_alike(branches: Sequence[Branch], args: Sequence[Any]) -> list[Branch]:
+    """The branches must give one type, though only some may move or replace a cache's offset."""
+    traced = [jax.make_jaxpr(branch, return_shape=True)(*args) for branch in branches]
+    offsets = map(recentring.offset_for_all, zip(*(results for _, results in traced), strict=True))
+    types = list(offsets)
+
+    def run(closed: Any, results: Any, *args: Any) -> list[Any]:
+        leaves = jax.core.eval_jaxpr(*compat.open_jaxpr(closed), *jax.tree.leaves(args))
+        outputs = jax.tree.unflatten(jax.tree.structure(results), leaves)
+        return list(map(recentring.with_offset_of_type, outputs, types))
+
+    return [functools.partial(run, *each) for each in traced]
 
 
 @dataclass(frozen=True)
@@ -153,7 +184,7 @@ class _PolicyForOurDot:
 def remat(enter: Enter, step: Step) -> list[Any]:
     """Binds the primitive itself: `jax.checkpoint` would drop a differentiated one's barrier."""
     args = [operand_or_array(value) for value in step.inputs]
-    traced, tree = _traced(_as_function(enter, step.node.bodies[0]), *args)
+    traced, tree = _traced(as_function(enter, step.node.bodies[0]), *args)
     jaxpr, consts = compat.with_constants_as_inputs(traced)
     guarded = step.params["prevent_cse"]
     prevent_cse = any(guarded) if isinstance(guarded, tuple) else guarded
@@ -162,89 +193,10 @@ def remat(enter: Enter, step: Step) -> list[Any]:
     return tree.unflatten(step.node.eqn.primitive.bind(*consts, *jax.tree.leaves(args), **params))
 
 
-def _result_forms(step: Step) -> list[Any]:
-    """For each result that is a cache, an Operand of its form with nothing for leaves."""
-    forms = []
-    for form, var in zip(step.caches, step.node.outputs, strict=True):
-        rank, nothing = len(var.shape), cast(Array, None)
-        static = form and (form.block(rank), tuple(range(rank)), var.dtype, form.dtype)
-        forms.append(None if static is None else Operand(nothing, None, None, *static))
-    return forms
-
-
-def sharded_jit(enter: Enter, step: Step) -> list[Any] | None:
-    if has_layouts(step.params):
-        return None
-
-    def placement(sharding: Any, x: Any = None) -> Any:
-        if not isinstance(x, Operand):
-            return sharding if isinstance(sharding, jax.sharding.Sharding) else None
-        if not isinstance(sharding, jax.sharding.NamedSharding):
-            return None
-        stored = sharding.update(spec=jax.P(*x.stored_spec(sharding.spec)))
-        return x.replace(data=stored, scale=None)
-
-    function = _as_function(enter, step.node.bodies[0])
-    function.__name__ = step.params["name"]
-    args = [x.taken() if isinstance(x, Operand) else x for x in map(operand_or_array, step.inputs)]
-    return jax.jit(
-        function,
-        in_shardings=tuple(map(placement, step.params["in_shardings"], args)),
-        out_shardings=list(map(placement, step.params["out_shardings"], _result_forms(step))),
-    )(*args)
-
-
-def _cut_for_shards(x: Operand, spec: Any, mesh: Any) -> tuple[Operand, Operand]:
-    """The operand with blocks that no shard cuts through, and the specs of its leaves."""
-    x = x.taken()
-    stored, scales = x.stored_spec(spec), x.stored_scales
-    if scales is None:
-        return x, x.replace(data=jax.P(*stored))
-    local = jax.sharding.NamedSharding(mesh, jax.P(*stored)).shard_shape(x.data.shape)
-    block = tuple(
-        common_size(size, n) if size and axes else size
-        for size, n, axes in zip(x.block, local, stored, strict=True)
-    )
-    # On an explicit mesh, shard_map wants its arguments placed as it will split them.
-    placed = _following(compat.partitions(jax.typeof(x.data)), block)
-    x = x.replace(scale=compat.placed_as(scales.refine(block).values, placed), block=block)
-    return x, _leaf_specs(spec, x)
-
-
-def _leaf_specs(spec: Any, x: Operand | None) -> Any:
-    if x is None:
-        return spec
-    stored = x.stored_spec(spec)
-    return x.replace(data=jax.P(*stored), scale=jax.P(*_following(stored, x.block)))
-
-
-def _following(data_spec: Sequence[Any], block: Block) -> list[Any]:
-    """A scale is split like its data, but for the axes along which it is one."""
-    return [axes if size else None for axes, size in zip(data_spec, block, strict=True)]
-
-
-def shard_map(enter: Enter, step: Step) -> list[Any]:
-    params = step.params
-    pairs = [
-        _cut_for_shards(x, spec, params["mesh"]) if isinstance(x, Operand) else (x, spec)
-        for x, spec in zip(map(operand_or_array, step.inputs), params["in_specs"], strict=True)
-    ]
-    return jax.shard_map(
-        _as_function(enter, step.node.bodies[0]),
-        mesh=params["mesh"],
-        in_specs=tuple(spec for _, spec in pairs),
-        out_specs=list(map(_leaf_specs, params["out_specs"], _result_forms(step))),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )(*(x for x, _ in pairs))
-
-
-# A row for each kind of node that `Graph` gives bodies.
+# With those of meshes.py, a row for each kind of node that `Graph` gives bodies.
 RULES: dict[str, BodyRule] = {
     "scan": scan,
     "while": while_loop,
     "cond": cond,
     "remat2": remat,
-    "jit": sharded_jit,
-    "shard_map": shard_map,
 }

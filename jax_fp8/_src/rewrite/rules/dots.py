@@ -15,6 +15,7 @@ from jax_fp8._src.core.precision import obstacle
 from jax_fp8._src.ir.traits import SCALED_DOTS, WRITES
 from jax_fp8._src.primitives.contraction import DOTS, LHS, RHS, Contraction, as_group_sizes
 from jax_fp8._src.primitives.dot import DEFERRED_SUMS, Dot, DotArgs
+from jax_fp8._src.primitives.offsets import bind_dot, centred_dot
 from jax_fp8._src.primitives.straight_through import format_of
 from jax_fp8._src.rewrite import accounting, casting, lookback
 from jax_fp8._src.rewrite.product import Product
@@ -55,9 +56,10 @@ def fuse(settings: Settings, step: Step) -> list[Array | Product] | None:
     chosen = _choose(settings, step)
     if chosen is None or chosen.is_wide:
         return None
-    args = chosen.op.quantized(chosen.args)
+    centred, offset_term = centred_dot(chosen.op.contraction, chosen.args)
+    args = chosen.op.quantized(centred)
     record = accounting.note_fused(settings, step.node, args.operands, chosen.note)
-    return [Product(step.node, chosen.op.contraction, args, record)]
+    return [Product(step.node, chosen.op.contraction, args, record, offset_term)]
 
 
 def fold(settings: Settings, step: Step) -> list[Array] | None:
@@ -66,10 +68,10 @@ def fold(settings: Settings, step: Step) -> list[Array] | None:
     if chosen is None:
         return None
     if settings.ledger is not None and not chosen.is_wide:
-        args = chosen.op.quantized(chosen.args)
+        args = chosen.op.quantized(centred_dot(chosen.op.contraction, chosen.args)[0])
         record = accounting.note_fused(settings, step.node, args.operands, chosen.note or _REFS)
         record(chosen.op.gemm(), args)
-    return chosen.op.bind(chosen.args)
+    return bind_dot(chosen.op, chosen.args)
 
 
 def _marked_saveable(step: Step) -> Value | None:

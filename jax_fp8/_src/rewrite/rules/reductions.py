@@ -21,13 +21,19 @@ def _before_casts(value: Value) -> Value:
     return value
 
 
+def _without_offset(value: Value) -> Operand | None:
+    """The kernels reduce codes, which an offset may put in another order."""
+    x = lookback.try_operand_of(value)
+    return x if x is not None and x.offset is None else None
+
+
 def reduction(settings: Settings, step: Step) -> list[Array] | None:
     kind, value = step.name.removeprefix("reduce_"), step.inputs[0]
     if 0 in value.shape or step.params.get("out_sharding") is not None:
         return None
     if kind == "max" and (magnitude := _before_casts(value).made_by("abs")):
         kind, value = "absmax", magnitude.inputs[0]
-    x = lookback.try_operand_of(value)
+    x = _without_offset(value)
     if x is None and kind == "absmax" and is_one_of(_before_casts(value).dtype, (BF16, F16)):
         x = Operand.of(lookback.jax_array_of(_before_casts(value)))
     # A scale as large as the data leaves nothing to reduce in codes.
@@ -39,7 +45,7 @@ def reduction(settings: Settings, step: Step) -> list[Array] | None:
 
 
 def our_reduction(settings: Settings, step: Step) -> list[Array] | None:
-    x, op = lookback.try_operand_of(step.inputs[0]), step.params["op"]
+    x, op = _without_offset(step.inputs[0]), step.params["op"]
     if x is None or x.scale is None or not set(op.block) <= {1, None}:
         return None
     return reduce_operand(op.kind, x, [axis for axis, size in enumerate(op.block) if size is None])

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8._src.analysis.fp8_flow import Provenances
 from jax_fp8._src.core import compat, primitive_moves
-from jax_fp8._src.core.formats import BF16, is_fp8, is_wide
+from jax_fp8._src.core.formats import BF16, BOOL, is_fp8, is_wide
+from jax_fp8._src.core.moves import NeedsWidening
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.ir.traits import WRITES
 from jax_fp8._src.ir.windows import Windows, is_write, update_axes, update_position, windows_of
 from jax_fp8._src.primitives.cache_form import CacheForm
 from jax_fp8._src.primitives.write import Write, WriteArgs
-from jax_fp8._src.rewrite import accounting, lookback
+from jax_fp8._src.rewrite import accounting, lookback, recentring
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Entry, Obstacle, Step, Value
 
@@ -22,9 +24,10 @@ from jax_fp8._src.rewrite.values import Entry, Obstacle, Step, Value
 def as_cache(value: Value, form: CacheForm) -> Operand:
     """The value's vectors. Only those that are not in this form yet are quantized."""
     x = lookback.try_operand_of(value) if value.provenance.cache else None
-    held = (
-        form.holding(x) if x and form.can_hold(x) else form.quantize(lookback.jax_array_of(value))
-    )
+    if x and form.can_hold(x):
+        held = form.holding(x)
+    else:
+        held = form.quantize(lookback.jax_array_of(value), x.offset if x else None)
     return form.typed_as(held, value.var.aval)
 
 
@@ -68,10 +71,43 @@ def on_cache(settings: Settings, step: Step) -> Sequence[Operand | Entry] | Obst
     if step.name == "sharding_constraint" and (entries := on_constraint(settings, step)):
         return entries
     if step.name in primitive_moves.MOVEMENTS and primitive_moves.MOVEMENTS[step.name].joins:
-        first = next(each.provenance.cache for each in step.inputs if each.provenance.cache)
-        parts = [as_cache(value, first) for value in step.inputs]
-        return primitive_moves.move_operands(step.node.eqn, parts, ())
+        return _joined(step)
+    if step.name in ("select_n", "pad") and (result := _masked_around_offset(step, form)):
+        return [form.typed_as(form.holding(result), step.output.aval)]
     return lookback.fold_step(step)
+
+
+def _joined(step: Step) -> Sequence[Operand] | Obstacle:
+    form = next(each.provenance.cache for each in step.inputs if each.provenance.cache)
+    if step.name == "concatenate":
+        given = [held_as(value, form if value.provenance.cache else None) for value in step.inputs]
+        given = [x if isinstance(x, Operand) else jnp.asarray(x) for x in given]
+        parts = recentring.for_joining(form, given, step.params["dimension"])
+        parts = [form.typed_as(x, y.var.aval) for x, y in zip(parts, step.inputs, strict=True)]
+    else:
+        parts = [as_cache(value, form) for value in step.inputs]
+    try:
+        return primitive_moves.move_operands(step.node.eqn, parts, ())
+    except NeedsWidening as error:
+        return Obstacle(step.node, str(error))
+
+
+def _masked_around_offset(step: Step, form: CacheForm) -> Operand | None:
+    """None if no offset is in play. Then a zero is exact, and the step folds as on any array."""
+    found = [lookback.try_operand_of(x) if x.provenance.cache else None for x in step.inputs]
+    if recentring.first_offset(found) is None:
+        return None
+    if step.name == "pad":
+        x = as_cache(step.inputs[0], form)
+        return recentring.pad_with_zeros(form, x, step.params["padding_config"])
+    which, *cases = step.inputs
+    if which.dtype != BOOL or len(cases) != 2:
+        return None
+    mask = lookback.blocks_of(which, step.output.shape)
+    if mask.varies_along([form.axis]):
+        return None
+    held = [as_cache(value, form) if value.provenance.cache else None for value in cases]
+    return recentring.select(form, mask, held)
 
 
 def on_array(settings: Settings, step: Step) -> Sequence[Array | Entry] | None:
@@ -127,19 +163,45 @@ def _write_vectors(step: Step, form: CacheForm) -> Operand | Entry:
     # A vector of one element may have no axis in the update.
     axis = update_axes(step.node).get(form.axis)
     windows, entry = _windows(step), target.entry
-    if entry is not None:
-        form = form._replace(axis=form.axis + 1)
-    arranged_form = form._replace(axis=form.axis + 1)
-    if axis is not None and update.provenance.cache:
-        new = windows.arrange(as_cache(update, form._replace(axis=axis)))
-        new = arranged_form.holding(new)
-    else:
-        new = arranged_form.quantize(windows.arrange(lookback.jax_array_of(update)))
-
     old = as_cache(target, form) if entry is None else entry.stack
+    arranged_form = form.along(form.axis + (1 if entry is None else 2))
+    offset = None if old.offset is None else windows.part_of(old.offset)
+    if axis is not None and update.provenance.cache:
+        given = as_cache(update, form.along(axis))
+        new = arranged_form.holding(windows.arrange(given))
+        if (own := _offset_to_write(old, new, windows)) is not None:
+            assert old.offset is not None
+            old = old.replace(offset=_written(old.offset, own, windows))
+        elif not _keeps_its_offset(old, given, windows):
+            new = arranged_form.around(new, offset)
+    else:
+        new = arranged_form.quantize(windows.arrange(lookback.jax_array_of(update)), offset)
+
     assert old.scale is not None and new.scale is not None
     written = old.replace(
         data=_written(old.data, new.data, windows),
         scale=_written(old.scale, new.scale, windows),
     )
     return written if entry is None else entry._replace(stack=written)
+
+
+def _offset_to_write(old: Operand, new: Operand, windows: Windows) -> Array | None:
+    """Windows that replace every vector under an offset bring their own, and are not rounded."""
+    if old.offset is None or new.offset is None:
+        return None
+    shape = list(windows.shape)
+    for axis, size in enumerate(old.shape):
+        if old.offset.shape[axis] != size:
+            is_one = new.offset.shape[axis + 1] == windows.starts.shape[axis + 1] == 1
+            if axis in windows.axes or not is_one:
+                return None
+            shape[axis + 1] = 1
+    return jnp.broadcast_to(new.offset, shape)
+
+
+def _keeps_its_offset(old: Operand, given: Operand, windows: Windows) -> bool:
+    """Whether the vectors only move within their cache, along axes that share the offset."""
+    if old.offset is None or given.offset is not old.offset:
+        return False
+    is_unturned = windows.order == tuple(range(old.ndim)) and windows.shape[1:] == given.shape
+    return is_unturned and all(old.offset.shape[axis] == 1 for axis in windows.axes)
