@@ -1,9 +1,9 @@
-"""What rounding costs GPT-2, SmolLM2 and Pythia, with and without calibration."""
+"""What rounding costs GPT-2, SmolLM2 and Pythia, in each format and beside int8."""
 
 import functools
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
@@ -35,33 +35,55 @@ class Model:
     # The arguments that follow the parameters, for some tokens and a cache of some length.
     inputs: Callable[[Sequence[int], int], tuple[Any, ...]]
 
-    def by_default(self) -> Any:
-        return fp8.quantize_params(self.forward, self.params, *self.inputs([0], 8))
-
-    def quantized(self, calibrate: bool) -> Any:
-        """All of it, the head too."""
+    def quantized(self, calibrate: bool = False, **options: Any) -> Any:
         batches = (self.inputs(x, len(x)) for x in calibration_batches(self.encode))
-        options: Any = {"where": lambda c: True, "calibration": batches if calibrate else None}
+        options["calibration"] = batches if calibrate else None
         return fp8.quantize_params(self.forward, self.params, *self.inputs([0], 8), **options)
 
     def with_wide_head(self, params8: Any) -> Any:
         return params8 | {self.head: self.params[self.head]}
 
-    def kl(self, params8: Any, text: str) -> float:
+    def in_int8(self, like: Any, block: int | None) -> Any:
+        """The weights that are FP8 in `like`, rounded to int8 and widened again."""
+
+        def rounded(q: Any, w: jax.Array) -> jax.Array:
+            return w if isinstance(q, jax.Array) else in_int8(w, q.block.index(None), block)
+
+        return jax.tree.map(
+            rounded, like, self.params, is_leaf=lambda x: isinstance(x, fp8.Fp8Array)
+        )
+
+    def cache8(self, by_step: bool = True, **options: Any) -> Any:
+        """To make others like. Its offsets are from the token 0."""
+        args = self.inputs([0], 8)
+        step = (self.forward, self.params, *args) if by_step else (None,)
+        return fp8.quantize_cache(args[cache_position(args)], *step, **options)
+
+    def inputs_like(self, tokens: Sequence[int], length: int, cache8: Any) -> list[Any]:
+        args = list(self.inputs(tokens, length))
+        if cache8 is not None:
+            args[cache_position(args)] = fp8.quantize_cache_like(args[cache_position(args)], cache8)
+        return args
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Any]:
+        return jax.jit(fp8.rewrite(self.forward))
+
+    def kl(self, params8: Any, cache8: Any, text: str) -> float:
         tokens = self.encode(" ".join(text.split()))[:SCORED_TOKENS]
-        run, args = jax.jit(fp8.rewrite(self.forward)), self.inputs(tokens, len(tokens))
-        exact, actual = (jax.nn.log_softmax(run(p, *args)[0]) for p in (self.params, params8))
+        exact, actual = (
+            jax.nn.log_softmax(self.run(p, *self.inputs_like(tokens, SCORED_TOKENS, c))[0])
+            for p, c in ((self.params, None), (params8, cache8))
+        )
         return float((jnp.exp(exact) * (exact - actual)).sum(-1).mean())
 
-    def decoding(self, params: Any, in_fp8: bool) -> Callable[[], object]:
+    def decoding(self, params: Any, cache8: Any = None) -> Callable[[], object]:
         def step(*args: Any) -> Any:
             logits, cache = self.forward(*args)
             return logits.argmax(), cache
 
-        args = list(self.inputs([0], 32))
-        at = next(i for i, x in enumerate(args) if isinstance(x, list))
-        if in_fp8:
-            args[at] = fp8.quantize_cache(args[at])
+        args = self.inputs_like([0], 32, cache8)
+        at = cache_position(args)
         compiled = jax.jit(fp8.rewrite(step), donate_argnums=1 + at)
 
         def run() -> object:
@@ -69,6 +91,19 @@ class Model:
             return token
 
         return run
+
+
+def cache_position(args: Sequence[Any]) -> int:
+    return next(i for i, x in enumerate(args) if isinstance(x, list))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def in_int8(w: jax.Array, inputs: int, block: int | None) -> jax.Array:
+    """With a scale for each output, or for each block of its inputs as in llama.cpp's Q8_0."""
+    rows = jnp.moveaxis(w, inputs, -1)
+    blocks = rows.reshape(-1, block or rows.shape[-1])
+    scale = jnp.maximum(jnp.abs(blocks).max(-1, keepdims=True) / 127, 1e-30)
+    return jnp.moveaxis((jnp.round(blocks / scale) * scale).reshape(rows.shape), -1, inputs)
 
 
 def load_gpt2(stacked: bool = False) -> Model:
@@ -114,34 +149,48 @@ def load_pythia() -> Model:
     )
 
 
-def report_accuracy(model: Model) -> None:
+def cases(model: Model) -> Iterator[tuple[str, Any, Any]]:
+    """Each one's name, parameters and cache. They are made in turn, since some are large."""
+    yield '"rowwise", head wide', model.quantized(), None
+    yield '"rowwise", head too', model.quantized(where=lambda _: True), None
+    whole, cache8 = model.quantized(recipe="e3m4"), model.cache8()
+    yield '"e3m4"', whole, None
+    yield '"e3m4", head wide', model.with_wide_head(whole), None
+    yield "e3m4 in blocks of 32", model.quantized(recipe=fp8.Spec(jnp.float8_e3m4, (1, 32))), None
+    yield "int8 by rows", model.in_int8(whole, None), None
+    yield "int8 in blocks of 32", model.in_int8(whole, 32), None
     start = time.perf_counter()
-    calibrated = model.quantized(calibrate=True)
-    seconds = time.perf_counter() - start
+    calibrated = model.quantized(calibrate=True, recipe="e3m4")
+    yield f'"e3m4", calibrated in {time.perf_counter() - start:.0f} s', calibrated, None
+    yield "the cache alone", model.params, cache8
+    yield "in e4m3fn", model.params, model.cache8(dtype=jnp.float8_e4m3fn)
+    yield "with no offsets", model.params, model.cache8(by_step=False)
+    yield '"e3m4" and the cache', whole, cache8
+
+
+def report_accuracy(model: Model) -> None:
+    rows = [
+        [name, *(model.kl(params8, cache8, text) for text in TEXTS.values())]
+        for name, params8, cache8 in cases(model)
+    ]
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    cases = {
-        ("the default", "nearest"): model.by_default(),
-        ("the default", "calibrated"): model.with_wide_head(calibrated),
-        ("the head too", "nearest"): model.quantized(calibrate=False),
-        ("the head too", "calibrated"): calibrated,
-    }
-    rows = [[*case, *(model.kl(x, text) for text in TEXTS.values())] for case, x in cases.items()]
-    cost = f"calibrated in {seconds:.0f} s, and this process has held {gigabytes:.1f} GB at most"
-    print_table(f"{model.name}, KL from f32; {cost}", ["weights", "rounding", *TEXTS], rows)
+    title = f"{model.name}, KL from f32; this process has held {gigabytes:.1f} GB at most"
+    print_table(title, ["rounded", *TEXTS], rows)
 
 
 def report_speed(models: dict[str, Model]) -> None:
     """Calibration changes no format, and so no time."""
     cases = {}
     for layers, model in models.items():
-        whole = model.quantized(calibrate=False)
-        cases[layers, "stock f32"] = model.decoding(model.params, in_fp8=False)
-        cases[layers, "layers"] = model.decoding(model.by_default(), in_fp8=True)
-        cases[layers, "all"] = model.decoding(whole, in_fp8=True)
+        in_bf16 = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model.params)
+        cases[layers, "stock f32"] = model.decoding(model.params)
+        cases[layers, "stock bf16"] = model.decoding(in_bf16)
+        for recipe in "rowwise", "e3m4":
+            cases[layers, recipe] = model.decoding(model.quantized(recipe=recipe), model.cache8())
     seconds = interleaved(cases, rounds=25)
-    stock = min(seconds[layers, "stock f32"] for layers in models)
+    stock = min(time for (_, weights), time in seconds.items() if weights.startswith("stock"))
     rows = [[*case, 1 / time, stock / time] for case, time in seconds.items()]
-    print_table("Decoding with GPT-2", ["layers", "in FP8", "tokens/s", "speed"], rows)
+    print_table("Decoding with GPT-2", ["layers", "weights", "tokens/s", "speed"], rows)
 
 
 def main() -> None:

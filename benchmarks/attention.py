@@ -58,7 +58,7 @@ def row(shape: Shape) -> tuple[Any, ...]:
     cache = rng.standard_normal(
         (shape.batch, shape.length, shape.kv_heads, shape.depth), np.float32
     )
-    narrow = fp8.quantize_cache(cache)
+    narrow = fp8.quantize_cache(cache, None)
     wide = np.asarray(narrow)
     f32, bf16 = (
         [jnp.asarray(x, dtype) for x in (query, wide)] for dtype in ("float32", "bfloat16")

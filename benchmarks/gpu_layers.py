@@ -58,7 +58,7 @@ def decoding_row(sequences: int, slots: int, kv_heads: int) -> list[str]:
     copies, shape = max(16 // sequences, 2), (sequences, slots, kv_heads, DEPTH)
     query = normal(0, sequences, 1, HEADS, DEPTH)
     wide = [(query, normal(i + 1, *shape), normal(~i, *shape)) for i in range(copies)]
-    narrow = [(query, *fp8.quantize_cache(cache)) for query, *cache in wide]
+    narrow = [(query, *fp8.quantize_cache(cache, None)) for query, *cache in wide]
     cases = {
         "bf16": over(wide, jax.nn.dot_product_attention),
         "xla": over(narrow, fp8.dot_product_attention),

@@ -32,7 +32,8 @@ def own_kernels() -> str:
 
 
 def normal(seed: int, *shape: int) -> Array:
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.bfloat16)
+    """Drawn in bf16 they would have only 128 values, whose rounding errors do not average out."""
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(jnp.bfloat16)
 
 
 def over(copies: Copies, function: Callable[..., Any], choice: str = "off") -> Timed:

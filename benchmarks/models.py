@@ -58,14 +58,16 @@ class Model:
         self.params, self.quantized = params, quantized
         if quantized:
             # The head too, as llama.cpp's is.
-            inputs = TOKENS[:1], 0, self.empty_cache(1)
-            self.params = fp8.quantize_params(function, params, *inputs, where=lambda _: True)
+            cache = llama_model.empty_cache(CONFIG, 8, jnp.float32)
+            inputs = TOKENS[:1], 0, cache
+            self.params = fp8.quantize_params(function, params, *inputs, recipe="e3m4")
+            self._cache8 = fp8.quantize_cache(cache, function, self.params, *inputs)
             function = fp8.rewrite(function, strict=True)
         self.step = jax.jit(function, donate_argnums=3)
 
     def empty_cache(self, slots: int) -> Any:
         cache = llama_model.empty_cache(CONFIG, slots, jnp.float32)
-        return fp8.quantize_cache(cache) if self.quantized else cache
+        return fp8.quantize_cache_like(cache, self._cache8) if self.quantized else cache
 
     def case(self, cache: Any, start: int, count: int) -> Case:
         """Each call gives the logits after the same tokens, at the same place."""

@@ -1,5 +1,6 @@
 """A conversation with a Llama-style model, in two compiled programs."""
 
+import functools
 import itertools
 import sys
 import time
@@ -32,9 +33,13 @@ class Decoder:
         # `rewrite` sends each product with an FP8 weight to the kernels, which read it as it lies.
         self._step = jax.jit(fp8.rewrite(step), donate_argnums=4)
         # The last chunk's padding is written too. Later tokens replace it before it is visible.
-        self._cache = empty_cache(config, capacity + CHUNK, dtype)
+        new_cache = functools.partial(empty_cache, config, capacity + CHUNK, dtype)
         if fp8_cache:
-            self._cache = fp8.quantize_cache(self._cache)
+            # Only its shapes, so that the wide cache is never allocated.
+            wide, token, zero = jax.eval_shape(new_cache), np.zeros(1, np.int32), np.int32(0)
+            self._cache = fp8.quantize_cache(wide, step, params, token, zero, zero, wide)
+        else:
+            self._cache = new_cache()
         for size in CHUNK, 1:  # Compiles both now, so that no answer waits for it.
             self._read([0], size)
         self._cached.clear()

@@ -87,7 +87,10 @@ class Model:
         self.params = make_params(weights.tensors, self.config, dtype, stacked)
         self.forward: Callable[..., Any] = forward
         if quantized:
-            self.params = fp8.quantize_params(forward, self.params, *self.inputs([0], 8))
+            cache = empty_cache(self.config, 8, stacked)
+            example = jnp.array([0]), cache, jnp.int32(0)
+            self.params = fp8.quantize_params(forward, self.params, *example, recipe="e3m4")
+            self._cache8 = fp8.quantize_cache(cache, forward, self.params, *example)
             self.forward = fp8.rewrite(forward, strict=True)
 
         def step(params: Params, tokens: jax.Array, cache: Any, start: jax.Array) -> Any:
@@ -98,7 +101,7 @@ class Model:
 
     def inputs(self, tokens: Sequence[int], length: int) -> tuple[Any, ...]:
         cache = empty_cache(self.config, length, self.stacked)
-        cache = fp8.quantize_cache(cache) if self.quantized else cache
+        cache = fp8.quantize_cache_like(cache, self._cache8) if self.quantized else cache
         return jnp.array(tokens), cache, jnp.int32(0)
 
     def megabytes(self) -> float:

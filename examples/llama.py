@@ -28,6 +28,8 @@ def load_params(
     # Each layer is quantized as it is read, so the wide model never has to fit in memory.
     transform = quantize_layer if rounding == "nearest" else None
     params: Params = fp8.load(model, dtype, transform=transform)
+    if rounding == "nearest":
+        params = quantize(Config.from_json(settings), params, dtype)
     if rounding == "calibrated" and not any(isinstance(x, fp8.Fp8Array) for x in params.values()):
         batches = calibration_batches(lambda text: list(tokenizer.encode(text).ids))
         params = quantize(Config.from_json(settings), params, dtype, batches)
@@ -93,7 +95,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--quantize",
         choices=["none", "nearest", "calibrated"],
-        help="a wide checkpoint: none, or nearest with --chat; calibrated takes the head too",
+        help="a wide checkpoint, to e3m4: none by default, or nearest with --chat",
     )
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="bfloat16", help="of the activations"

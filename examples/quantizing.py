@@ -16,7 +16,7 @@ CALIBRATION_TOKENS, BATCH_TOKENS = 2048, 256
 def quantize_layer(name: str, array: Any) -> Any:
     """A `transform` for `load`. These weights are (out, in), so each output gets a scale."""
     is_wide_layer = name.endswith("_proj.weight") and not isinstance(array, fp8.Fp8Array)
-    return fp8.quantize(array, block=(1, None)) if is_wide_layer else array
+    return fp8.quantize(array, jnp.float8_e3m4, block=(1, None)) if is_wide_layer else array
 
 
 def calibration_batches(encode: Callable[[str], Sequence[int]]) -> list[Sequence[int]]:
@@ -29,16 +29,15 @@ def calibration_batches(encode: Callable[[str], Sequence[int]]) -> list[Sequence
 def quantize(
     config: Config, params: Params, dtype: str, batches: Sequence[Sequence[int]] | None = None
 ) -> Params:
-    """The layers. With tokens to calibrate on, the head too."""
+    """The head, and the layers that are still wide. `batches` are tokens to calibrate on."""
 
     def inputs(tokens: Sequence[int]) -> tuple[Any, ...]:
         return jnp.array(tokens), jnp.array(0), empty_cache(config, len(tokens), dtype)
 
-    head = f"{config.head(params)}.weight"
     return fp8.quantize_params(
         functools.partial(forward, config),
         params,
         *inputs([0]),
-        where=lambda c: batches is not None if c.path == head else c.default,
+        recipe="e3m4",
         calibration=None if batches is None else map(inputs, batches),
     )
