@@ -1,15 +1,13 @@
-import os
-
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 from jax.sharding import AxisType
 
 from jax_fp8 import _native
+from tests.support import ON_GPU
 
 pytest_plugins = ["tests.support.lowerings"]
 
-ON_GPU = os.environ.get("JAX_FP8_TEST_GPU") == "1"
 OWN_ENVIRONMENT = ("gpu_compile", "gpu_headers", "demo", "install")
 
 jax.config.update("jax_num_cpu_devices", 4)

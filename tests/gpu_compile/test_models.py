@@ -145,7 +145,9 @@ def decoding_step(spelling):
 @pytest.mark.parametrize("spelling", ["a slice", "a position for each"])
 def test_a_decoding_step_holds_no_copy_of_the_cache(dtype, triton, heads, batch, spelling):
     slots = 8192
-    cache = fp8.quantize_cache([wide(batch, slots, 8, 128, dtype=dtype)] * 2)
+    cache = fp8.quantize_cache(
+        [wide(batch, slots, 8, 128, dtype=dtype)] * 2, None, dtype=jnp.float8_e4m3fn
+    )
     q, new = (wide(batch, 1, n, 128, dtype=dtype) for n in (heads, 8))
     args = cache, q, new, wide(batch, dtype="int32")
     compiled = compile_for("H100", decoding_step(spelling), *args, donated=0, triton=triton)

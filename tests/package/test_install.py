@@ -105,7 +105,7 @@ def test_command(shell, line):
     """As typed, but the suites and benchmarks are only looked up, and training is cut short."""
     program = next(word for word in shlex.split(line) if "=" not in word)
     if program == "pytest":  # A contributor has the tests' own environment.
-        run(sys.executable, "-m", *shlex.split(line), "--collect-only", cwd=ROOT)
+        run("sh", "-c", f"{shlex.quote(sys.executable)} -m {line} --collect-only", cwd=ROOT)
     elif program == "make" and line != "make demo":
         status, output = shell(f"{line} --dry-run")
         assert status == 0, output

@@ -24,7 +24,10 @@ def test_a_decoding_step_on_an_fp8_cache(run_as, device, heads, dtype):
         visible = np.arange(50) <= position[:, None, None, None]
         return jax.nn.dot_product_attention(q, cache, cache, mask=visible), cache
 
-    cache, new = fp8.quantize_cache(normal(0, (2, 50, 2, 32), dtype)), normal(1, (2, 2, 32), dtype)
+    cache, new = (
+        fp8.quantize_cache(normal(0, (2, 50, 2, 32), dtype), None, dtype=jnp.float8_e4m3fn),
+        normal(1, (2, 2, 32), dtype),
+    )
     q, position = normal(2, (2, 1, heads, 32), dtype), np.array([49, 7])
     (y, written), _ = run_as(device, fp8.rewrite(step, strict=True), cache, q, new, position)
     held = np.asarray(written.dequantize(F32))

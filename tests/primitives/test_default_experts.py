@@ -68,9 +68,10 @@ def test_groups_of_any_sizes(run_as, device, lhs, block, dtype, precision, spell
     product = functools.partial(fp8.ragged_dot, precision=precision, preferred_element_type=dtype)
     results, used = run_as(device, for_each(product, SIZES), x, w)
     assert set(used.split()) == {spelling}
+    on_fp8_cores = device == "H100" and isinstance(x, fp8.Fp8Array)
     for result, sizes in zip(results, SIZES, strict=True):
         size = by_experts(magnitude(x), magnitude(w), sizes)
-        check(result, by_experts(f64(x), f64(w), sizes), size, 256, roundings)
+        check(result, by_experts(f64(x), f64(w), sizes), size, 256, roundings, on_fp8_cores)
 
 
 @pytest.mark.parametrize("block", [(1, None, 1), (2, 128, 8), None], ids=str)
@@ -117,7 +118,7 @@ def test_both_gradients(run_as, recipe, dtype, roundings):
     results, expected = (run_as(device, step, *args)[0] for device in ("H100", "CPU"))
     for result, exact in zip(results, expected, strict=True):
         # The reference is rounded to the result's dtype too.
-        check(result, exact, f64(exact), 256, roundings + (dtype == BF16))
+        check(result, exact, f64(exact), 256, roundings + (dtype == BF16), on_fp8_cores=True)
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
@@ -147,6 +148,7 @@ def test_a_device_with_a_grouped_product_keeps_it(run_as, monkeypatch, device, h
     assert bool(calls) != has_own
 
 
+@pytest.mark.cpu_only
 def test_each_device_of_a_mesh_tiles_its_own_rows(run_as, mesh):
     x, w = make(0, (240, 256), BF16), make(1, (6, 256, 64), ((1, None, 1),))
 

@@ -13,7 +13,7 @@ from tests.support import (
     E8M0,
     F16,
     F32,
-    FP8,
+    FP8_HERE,
     WIDE,
     A,
     B,
@@ -95,6 +95,12 @@ def test_scale_axes(level, size):
     first, second = vector([1, 2], size, 1), vector([1, 4], size, 1)
     outer = corner(jnp.matmul, fp8.Fp8Array(a, first[:, None]), fp8.Fp8Array(b, second))
     assert_array_equal(outer, [[-1, 18], [-2, 76]])
+
+
+@pytest.mark.cpu_only
+@sizes
+def test_a_scale_for_each_element_of_k(level, size):
+    (a, b), first = operands(size), vector([1, 2], size, 1)
     assert_array_equal(corner(fp8.dot, fp8.Fp8Array(a, first), b), [[-3, 8.5], [-5, 17.5]])
 
 
@@ -111,7 +117,7 @@ def test_sums_keep_small_terms(level, rows):
     assert_array_equal(result, np.full((rows, rows), 67552))
 
 
-@pytest.mark.parametrize("dtype", FP8, ids=str)
+@pytest.mark.parametrize("dtype", FP8_HERE, ids=str)
 @pytest.mark.parametrize("wide", [*WIDE, E4M3FN], ids=str)
 @pytest.mark.parametrize("rows", [1, 3, 6, 70, 300])
 def test_every_code_decodes_exactly(level, dtype, wide, rows):
@@ -152,7 +158,7 @@ def test_partial_blocks(level, rows, scale_dtype):
     assert_array_equal(result, np.tile([132] * 128 + [392] * 2, (rows, 1)))
 
 
-@pytest.mark.parametrize("run", [1, 48])
+@pytest.mark.parametrize("run", [pytest.param(1, marks=pytest.mark.cpu_only), 48])
 @pytest.mark.parametrize(("m", "n"), [(20, 300), (200, 37), (900, 530)])
 def test_scales_along_k_alone(level, m, n, run):
     """As in the gradient of a frozen weight's input. The sums are small integers, so exact."""
@@ -179,6 +185,7 @@ def test_tiny_scales_on_both_sides_do_not_underflow_first(level):
     assert_array_equal(run_on_kernels(fp8.dot, a, a.T), np.full((8, 8), 4096 * 448**2 * 2.0**-152))
 
 
+@pytest.mark.cpu_only
 @sizes
 def test_vmap_shares_the_other_operand(level, size):
     a, b = operands(size)

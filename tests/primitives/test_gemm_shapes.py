@@ -1,6 +1,5 @@
 """Products against the float64 oracle, over shapes, layouts, formats and scales."""
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,7 +14,8 @@ from tests.support import (
     E8M0,
     F16,
     F32,
-    FP8,
+    FP8_HERE,
+    ON_GPU,
     WIDE,
     assert_product,
     f64,
@@ -29,7 +29,8 @@ from tests.support import (
 pytestmark = pytest.mark.on_gpu
 
 lengths = st.one_of(st.integers(1, 9), st.integers(10, 70), st.sampled_from([128, 129, 200, 257]))
-block_sizes = st.sampled_from([None, None, 1, 3, 8, 32, 48, 64, 128])
+# The CUDA kernels take blocks along K only in multiples of 16.
+block_sizes = st.sampled_from([None, None, *([] if ON_GPU else [1, 3, 8]), 32, 48, 64, 128])
 
 
 @st.composite
@@ -37,7 +38,7 @@ def operand(draw, shape, may_be_wide):
     seed = draw(st.integers(0, 99))
     if may_be_wide and draw(st.booleans()):
         return normal(seed, shape, draw(st.sampled_from(WIDE)))
-    dtype = draw(st.sampled_from(FP8))
+    dtype = draw(st.sampled_from(FP8_HERE))
     if draw(st.integers(0, 5)) == 0:
         return normal(seed, shape, dtype)
     block = tuple(draw(block_sizes) for _ in shape)
@@ -111,10 +112,10 @@ def test_every_tail_is_exact_on_small_integers(level, spec, m):
         (1, 40, 17000, None),
         (2, 33, 17000, 96),
         (1, 33, 40000, 20032),
-        (3, 4200, 530, 24),
+        pytest.param(3, 4200, 530, 24, marks=pytest.mark.cpu_only),
         (1, 600, 1100, 32),
         (16, 800, 1100, 128),
-        (790, 6, 70, 1),
+        pytest.param(790, 6, 70, 1, marks=pytest.mark.cpu_only),
         (200, 270, 270, 128),
         (7, 9, 2200, None),
         (5, 41, 8300, 96),
@@ -129,7 +130,7 @@ def test_past_every_cache_block(level, spec, m, n, k, block):
     check(spec, lhs, random_fp8(1, [dims[x] for x in right], [blocks[x] for x in right]))
 
 
-@pytest.mark.parametrize("dtype", FP8, ids=str)
+@pytest.mark.parametrize("dtype", FP8_HERE, ids=str)
 @pytest.mark.parametrize("m", [1, 5, 70])
 def test_infinities_and_nan_in_a_wide_operand(level, dtype, m):
     x = normal(0, (m + 2, 70))
@@ -137,6 +138,7 @@ def test_infinities_and_nan_in_a_wide_operand(level, dtype, m):
     check("mk,nk->mn", x, random_fp8(1, (50, 70), (1, None), dtype))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("spec", "m", "dtype", "kernel"),
     [
@@ -148,17 +150,16 @@ def test_infinities_and_nan_in_a_wide_operand(level, dtype, m):
     ],
 )
 def test_kernel_choice(level, spec, m, dtype, kernel):
-    if jax.default_backend() != "cpu":
-        pytest.skip("names the CPU's kernels")
     if kernel == "blocked":
         kernel += "_bf16" if level.removesuffix("-model") in ("avx512", "amx") else "_f32"
-    # f32 by a format with infinities stays in f32 at every level.
+    # f32 by e5m2 stays in f32 at every level.
     x, w = normal(0, (m, 256), dtype), random_fp8(1, (256, 256), dtype=E5M2)
     with launches() as seen:
         fp8.einsum(spec, x, w).block_until_ready()
     assert seen == {kernel: 1}
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("spec", "x_shape", "w_shape"),
     [
