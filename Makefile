@@ -8,8 +8,8 @@ PINS ?=
 DEMO_PINS ?= $(PINS)
 # Whether to build the software models of the AVX-512 and AMX levels, which only tests use.
 MODELS ?= ON
-BENCHMARKS ?= gemm layouts chain attention prefill reductions rewriting training training_memory \
-  lora experts loading scaling sweep
+BENCHMARKS ?= gemm layouts formats chain attention prefill reductions rewriting training \
+  training_memory lora experts loading scaling sweep
 
 PYTHON = $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
