@@ -73,6 +73,29 @@ def test_under_scan(runner):
 
 
 @with_each_runner
+def test_under_scan_without_rewrite(runner):
+    recipe = "rowwise" if RUNNERS[runner][0] else None
+
+    def own(stack, x):
+        return lax.scan(lambda x, w: (jnp.tanh(fp8.dot(x, w, recipe=recipe)), None), x, stack)[0]
+
+    compiled = compile_with(runner, jax.jit(own), *arguments(layers, (LAYERS, WIDTH, WIDTH)))
+    assert_no_copy(compiled, runner, LAYERS * WIDTH * WIDTH)
+
+
+@with_each_runner
+def test_a_stack_in_a_python_loop(runner):
+    def unrolled(stack, x):
+        for i in range(LAYERS):
+            x = jnp.tanh(x @ stack[i])
+        return x
+
+    args = arguments(unrolled, (LAYERS, WIDTH, WIDTH))
+    compiled = compile_with(runner, jax.jit(in_fp8(unrolled, runner)), *args)
+    assert_no_copy(compiled, runner, LAYERS * WIDTH * WIDTH)
+
+
+@with_each_runner
 def test_in_a_loop(runner):
     def steps(w, x):
         return lax.fori_loop(0, 5, lambda _, x: jnp.tanh(x @ w), x)

@@ -77,6 +77,8 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
     def on_device(self, device: Device, args: GemmArgs) -> Sequence[Array]:
         sides = zip(args.operands, self.contraction.contracting, self.are_prepacked, strict=True)
         lhs, rhs = (prepacked.pinned(device, x, k) if is_so else x for x, k, is_so in sides)
+        if device.is_gpu:
+            lhs, rhs = prepacked.taken_late(lhs, rhs)
         return super().on_device(device, args._replace(lhs=lhs, rhs=rhs))
 
     def reference(self, platform: str | None, args: GemmArgs) -> list[Array]:

@@ -32,8 +32,25 @@ def with_k_last(x: Operand, contracting: Sequence[int]) -> Operand:
 
 
 def pinned(device: Device, x: Operand, contracting: Sequence[int]) -> Operand:
-    x = with_k_last(x, contracting)
-    return x.replace(data=device.row_major(x.data))
+    lying = with_k_last(x, contracting)
+    if x.index is not None:
+        return lying.replace(data=device.row_major(lying.data))
+    # It may be a slice that a `scan` took. Its stack lies right only if that axis stays outermost.
+    axes = [0, *(axis + 1 for axis in _k_last(x, contracting))]
+    return lying.replace(data=device.row_major(lax.transpose(x.data[None], axes))[0])
+
+
+def taken_late(lhs: Operand, rhs: Operand) -> tuple[Operand, Operand]:
+    """Has an entry of a stack wait for the other operand.
+
+    Given constant indices, XLA would take all of the entries out at once, or widen the whole stack.
+    """
+    if lhs.index is None and rhs.index is not None:
+        data, index = lax.optimization_barrier((lhs.data, rhs.index))
+        return lhs.replace(data=data), rhs.replace(index=index)
+    if rhs.index is None and lhs.index is not None:
+        rhs, lhs = taken_late(rhs, lhs)
+    return lhs, rhs
 
 
 def _from_innermost(shape: Shape, axes: Sequence[int]) -> list[tuple[int, int]]:
