@@ -8,6 +8,18 @@
 
 namespace jax_fp8 {
 
+// What an entry of a page table reads if it names no page of the pool.
+enum class Stray : uint8_t { kClamp, kZeros, kNaN };
+
+// Vectors that lie in a pool of pages. Any others are one page, with no table.
+struct Pages {
+  MappedArray table;  // By head. A head's entries are contiguous.
+  int64_t count = 1, positions = 0;
+  int64_t stride = 0;  // From one page to the next, in elements.
+  IndexMap scales;     // From a page to its first scale.
+  Stray stray = Stray::kClamp;
+};
+
 // The keys or the values: a vector of `depth` elements at each position.
 struct Vectors {
   DType dtype;
@@ -17,8 +29,9 @@ struct Vectors {
   // Whether a vector is contiguous. If not, the positions are.
   bool along_depth;
   int64_t stride;     // Of the other axis, in elements.
-  MappedArray scale;  // By head, position and depth.
+  MappedArray scale;  // By head, position in a page, and depth.
   Stack stack;
+  Pages pages = {};
 };
 
 struct AttentionProblem {

@@ -68,6 +68,10 @@ class Reader {
       program.steps.push_back({ScoreOp::kMul, 0, factor});
     } else if (name == "tanh" || name == "round_f16") {
       program.steps.push_back({name == "tanh" ? ScoreOp::kTanh : ScoreOp::kRoundF16});
+    } else if (name == "min" || name == "max") {
+      const float limit = constant();
+      require(limit == limit, "step '", step_, "' has a limit of NaN");
+      program.steps.push_back({name == "min" ? ScoreOp::kMin : ScoreOp::kMax, 0, limit});
     } else if (name == "add") {
       program.steps.push_back({ScoreOp::kAdd, number(take_token(rest_), 'b', biases_)});
     } else {

@@ -22,6 +22,8 @@ enum class ScoreOp : uint8_t {
   kMul,       // score * constant
   kTanh,      // tanh(score)
   kRoundF16,  // score, cast to f16 and back
+  kMin,       // min(score, constant)
+  kMax,       // max(score, constant)
   kAdd,       // score + biases[input]
   kWhere,     // values[input] ? score : constant
   kPenalty,   // values[input] ? score : score + constant

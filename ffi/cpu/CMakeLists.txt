@@ -3,7 +3,7 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -
 
 add_library(jax_fp8_cpu STATIC
   levels/portable.cc
-  attention/attention.cc attention/mask.cc attention/tile.cc attention/vectors.cc attention/write.cc
+  attention/attention.cc attention/mask.cc attention/pages.cc attention/tile.cc attention/vectors.cc attention/write.cc
   gemm/blocked_plans.cc gemm/blocked_product.cc gemm/epilogue_runner.cc gemm/gemm.cc
   gemm/operand_reader.cc gemm/packer.cc gemm/plan.cc gemm/schedule.cc gemm/stream_plans.cc
   gemm/stream_product.cc

@@ -167,6 +167,10 @@ struct ScaleArgs {
 // The most rows of scores that any level multiplies at once.
 inline constexpr int64_t kMaxStripRows = 32;
 
+// One head's vectors often lie far apart, where the hardware's prefetcher does not follow. This
+// many take about as long to multiply as memory takes to answer.
+inline constexpr int kVectorsAhead = 32;
+
 // A product of a few f32 rows with attention's keys or values, which are read straight from memory.
 struct FewArgs {
   const float* few;  // Zero-padded to whole groups.
@@ -174,6 +178,8 @@ struct FewArgs {
   Window vectors;
   float* out;  // Has room for whole groups.
   int64_t out_stride;
+  // If the vectors lie in pages: where each begins, and then kVectorsAhead more to prefetch.
+  const char* const* places = nullptr;
 };
 
 // A key whose score cannot be above this is hidden, and left out.

@@ -73,9 +73,9 @@ AttentionMask::Bounds AttentionMask::bounds_of_mask(int64_t number, Range strip)
   return all;
 }
 
-// The most that any ceiling of the strip and block can be, by interval arithmetic. That settles
-// all but the blocks that a mask's edge runs through. Sets conditions_hold_.
-float AttentionMask::bound_ceilings(Range strip) {
+// The least and the most that the strip can score in the block, by interval arithmetic. That
+// settles all but the blocks that a mask's edge runs through. Sets conditions_hold_.
+AttentionMask::Interval AttentionMask::bound_scores(Range strip) {
   Bounds values[kMaxScoreSides + kMaxConditionSteps];
   int64_t count = 0;
   for (; count < std::ssize(p_.masks); ++count) values[count] = bounds_of_mask(count, strip);
@@ -111,23 +111,30 @@ float AttentionMask::bound_ceilings(Range strip) {
   }
 
   conditions_hold_ = true;
-  float ceiling = kLargestScore;
+  float floor = -kLargestScore, ceiling = kLargestScore;
   for (const ScoreStep& step : p_.program.steps) {
+    const float c = step.constant;
     if (step.op == ScoreOp::kMul) {
-      ceiling *= step.constant;
+      floor *= c, ceiling *= c;
     } else if (step.op == ScoreOp::kTanh) {
-      ceiling = 1;
+      floor = -1, ceiling = 1;
+    } else if (step.op == ScoreOp::kMin) {
+      floor = std::min(floor, c), ceiling = std::min(ceiling, c);
+    } else if (step.op == ScoreOp::kMax) {
+      floor = std::max(floor, c), ceiling = std::max(ceiling, c);
     } else if (step.op == ScoreOp::kRoundF16) {
+      floor = -kInfinity;
       ceiling = ceiling <= kHiddenScore ? ceiling * (1 - 0x1p-11f) : kInfinity;
     } else if (step.op == ScoreOp::kAdd) {
-      ceiling = kInfinity;
+      floor = -kInfinity, ceiling = kInfinity;
     } else if (const Bounds truth = values[step.input]; !truth.low) {
       conditions_hold_ = false;
-      const float if_false = step.op == ScoreOp::kWhere ? step.constant : ceiling + step.constant;
-      ceiling = truth.high && if_false <= ceiling ? ceiling : if_false;
+      const auto if_false = [&](float x) { return step.op == ScoreOp::kWhere ? c : x + c; };
+      floor = truth.high && if_false(floor) >= floor ? floor : if_false(floor);
+      ceiling = truth.high && if_false(ceiling) <= ceiling ? ceiling : if_false(ceiling);
     }
   }
-  return ceiling;
+  return {floor, ceiling};
 }
 
 Range AttentionMask::look_at_all(Range strip, Range block) {
@@ -141,7 +148,7 @@ Range AttentionMask::look_at_all(Range strip, Range block) {
 Range AttentionMask::look(Range strip, Range block, RunningSoftmax* softmax) {
   look_at_all(strip, block);
   const int64_t end_row = strip.start + strip.count;
-  if (const float ceiling = bound_ceilings(strip); ceiling <= kHiddenScore) {
+  if (const float ceiling = bound_scores(strip).ceiling; ceiling <= kHiddenScore) {
     for (int64_t row = strip.start; row < end_row; ++row)
       softmax[row].hidden = std::max(softmax[row].hidden, ceiling);
     return {block.start, 0};
@@ -165,6 +172,19 @@ Range AttentionMask::look(Range strip, Range block, RunningSoftmax* softmax) {
     end = std::max(end, found.end);
   }
   return {block.start + first, std::max<int64_t>(std::min(end, block.count) - first, 0)};
+}
+
+bool AttentionMask::scores_only(float score, int64_t row, Range block) {
+  look_at_all({row, 1}, block);
+  const auto [floor, ceiling] = bound_scores({row, 1});
+  if (floor == score && ceiling == score) return true;
+  // No step reverses an order, so whatever lies between these two ends as they do.
+  for (const float extreme : {-kLargestScore, kLargestScore}) {
+    std::fill_n(ceilings_, round_up(block.count, kPadding), extreme);
+    apply(row, block, ceilings_);
+    if (std::count(ceilings_, ceilings_ + block.count, score) != block.count) return false;
+  }
+  return true;
 }
 
 const float* AttentionMask::ceilings(int64_t row, Range keys) const {

@@ -26,6 +26,9 @@ class AttentionMask {
   // The same, with no key hidden.
   Range look_at_all(Range strip, Range block);
 
+  // Whether every key of the block scores this in the row, whatever the key is.
+  bool scores_only(float score, int64_t row, Range block);
+
   // Whether apply() has anything to do in the last block that was looked at.
   bool changes_scores() const { return !conditions_hold_ || !only_masks_; }
 
@@ -38,6 +41,9 @@ class AttentionMask {
   struct Bounds {
     int64_t low, high;
   };
+  struct Interval {
+    float floor, ceiling;
+  };
   // A mask operand's bounds in the row and block that were last scanned.
   struct Scanned {
     const void* first = nullptr;
@@ -47,7 +53,7 @@ class AttentionMask {
 
   const void* side_row(const MappedArray& side, int64_t number, int64_t row) const;
   Bounds bounds_of_mask(int64_t mask, Range strip);
-  float bound_ceilings(Range strip);
+  Interval bound_scores(Range strip);
   void evaluate_conditions(int64_t row);
   float* value(int64_t number) const { return values_ + number * kBlockKeys; }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <iterator>
 
 namespace jax_fp8::cpu {
 namespace {
@@ -172,6 +173,36 @@ void AttentionTile::write_row(int64_t row) {
     *static_cast<float*>(place(p_.logsumexp)) = softmax.max + std::log(softmax.sum);
 }
 
+// A row of padding sees no key, and a finite fill makes its result the mean of the values. Such
+// rows share one pass over those, and read no key.
+std::vector<int64_t> AttentionTile::write_means(const std::vector<int64_t>& rows) {
+  const int64_t blocks = ceil_div(p_.length, kBlockKeys), depth = p_.value.depth;
+  std::vector<int64_t> even = rows, others;
+  std::erase_if(even, [&](int64_t row) { return softmax_[row].max != -kInfinity; });
+  for (int64_t b = 0; b < blocks && !even.empty(); ++b) {
+    const Range block = piece({0, p_.length}, kBlockKeys, b);
+    std::erase_if(
+        even, [&](int64_t row) { return !mask_.scores_only(softmax_[row].hidden, row, block); });
+  }
+  std::ranges::set_difference(rows, even, std::back_inserter(others));
+  if (even.empty()) return others;
+
+  float* sum = totals(even[0]);
+  std::fill_n(sum, value_stride_, 0.f);
+  for (int64_t b = 0; b < blocks; ++b) {
+    values_.start_block(piece({0, p_.length}, kBlockKeys, b));
+    values_.add_up(scores_, mixed_);
+    kernels_.attention.blend(sum, 1, mixed_, 1, depth);
+  }
+  for (size_t i = 1; i < even.size(); ++i) std::copy_n(sum, value_stride_, totals(even[i]));
+  for (const int64_t row : even) {
+    softmax_[row].max = softmax_[row].hidden;
+    softmax_[row].sum = p_.length;
+    write_row(row);
+  }
+  return others;
+}
+
 void AttentionTile::finish() {
   std::vector<int64_t> again;
   for (int64_t row = 0; row < rows_.count; ++row) {
@@ -181,6 +212,7 @@ void AttentionTile::finish() {
       write_row(row);
     }
   }
+  if (!again.empty()) again = write_means(again);
   if (again.empty()) return;
   clear();
   walk({0, p_.length}, [&](Range strip, Range block) {

@@ -35,6 +35,8 @@ class AttentionTile {
   template <typename Look>
   void walk(Range keys, Look look);
   void attend_strip(Range strip, Range keys);
+  // Writes those that weigh every key alike, and returns the others.
+  std::vector<int64_t> write_means(const std::vector<int64_t>& rows);
   void write_row(int64_t row);
   float* totals(int64_t row) const { return totals_ + row * value_stride_; }
 

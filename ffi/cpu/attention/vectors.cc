@@ -14,23 +14,20 @@ VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int
       sums_(sums),
       packs_(multiplier != Multiplier::kStream),
       paired_(multiplier == Multiplier::kBf16Terms),
-      dots_(vectors.along_depth == (sums == Sums::kOverDepth)) {
+      dots_(vectors.along_depth == (sums == Sums::kOverDepth)),
+      reader_(kernels, vectors, length, arena) {
   const int64_t keys = round_up(std::min(length, kBlockKeys), kPadding);
   const int64_t depth = round_up(vectors.depth, kPadding);
   const int64_t row = padded_stride(vectors.along_depth ? depth : keys);
   panel_stride_ = words(sums == Sums::kOverDepth ? depth : keys) * kernels.group;
-  scales_ = arena.take(kBlockKeys);
+  scales_ = arena.take(kBlockKeys + kPadding);
   spare_ = arena.take(kPadding * row);
   staged_ = arena.take((vectors.along_depth ? keys : depth) * row);
   strip_ = arena.take(packs_ ? kMaxStripRows * kStripStride : 0);
   panels_ = arena.take(packs_ ? keys * depth : 0);
 }
 
-void VectorProduct::start_head(int64_t head) {
-  data_ = advance(v_.data, v_.dtype, v_.stack.offset() + v_.heads.offset(head));
-  if (v_.scale.present())
-    scale_ = advance(v_.scale.data, v_.scale.dtype, v_.scale.batch.offset(head));
-}
+void VectorProduct::start_head(int64_t head) { reader_.start_head(head); }
 
 void VectorProduct::start_block(Range block) {
   block_ = block;
@@ -38,39 +35,29 @@ void VectorProduct::start_block(Range block) {
 }
 
 bool VectorProduct::scales_vary_along_depth() const {
-  return scale_ && !v_.scale.cols.is_constant();
+  return v_.scale.present() && !v_.scale.cols.is_constant();
 }
 
 const float* VectorProduct::scales(Range keys) {
-  if (!scale_ || scales_vary_along_depth()) return nullptr;
+  if (!v_.scale.present() || scales_vary_along_depth()) return nullptr;
   // One strip needs only its own keys' scales, and many share the block's.
   const Range read = packs_ ? block_ : keys;
   if (!packs_ || !std::exchange(has_scales_, true)) {
-    gather(kernels_, v_.scale.dtype, scale_, v_.scale.rows, read, scales_);
+    reader_.scales_of_keys(read, 0, scales_);
     std::fill(scales_ + read.count, scales_ + round_up(read.count, kPadding), 0.f);
   }
   return scales_ + (keys.start - read.start);
 }
 
-Window VectorProduct::as_stored(Range keys) const {
-  if (!v_.along_depth)
-    return {v_.dtype, advance(data_, v_.dtype, keys.start), v_.depth, keys.count, v_.stride};
-  return {v_.dtype, advance(data_, v_.dtype, keys.start * v_.stride), keys.count, v_.depth,
-          v_.stride};
-}
-
 Window VectorProduct::staged(Range keys) const {
-  const Window from = as_stored(keys);
+  const Window from = reader_.vectors(keys);
   const int64_t stride = padded_stride(from.cols);
   kernels_.widen(from, {staged_, stride, kernels_.group});
-  const MappedArray& scale = v_.scale;
   for (int64_t i = 0; scales_vary_along_depth() && i < from.rows; ++i) {
     if (v_.along_depth) {
-      const void* first = advance(scale_, scale.dtype, scale.rows.offset(keys.start + i));
-      gather(kernels_, scale.dtype, first, scale.cols, {0, v_.depth}, spare_);
+      reader_.scales_of_depths(keys.start + i, spare_);
     } else {
-      const void* first = advance(scale_, scale.dtype, scale.cols.offset(i));
-      gather(kernels_, scale.dtype, first, scale.rows, keys, spare_);
+      reader_.scales_of_keys(keys, i, spare_);
     }
     float* row = staged_ + i * stride;
     kernels_.apply(Op::kMul, row, spare_, spare_, from.cols, row);
@@ -79,12 +66,19 @@ Window VectorProduct::staged(Range keys) const {
 }
 
 Window VectorProduct::read(Range keys) const {
-  return scales_vary_along_depth() ? staged(keys) : as_stored(keys);
+  return scales_vary_along_depth() ? staged(keys) : reader_.vectors(keys);
 }
 
-void VectorProduct::stream(const Rows& rows, const Window& vectors, const Rows& out) const {
+void VectorProduct::stream(const Rows& rows, const Window& vectors, const Rows& out,
+                           const char* const* places) const {
   const auto kernel = dots_ ? kernels_.attention.dot_vectors : kernels_.attention.mix_vectors;
-  kernel({rows.data, rows.count, rows.stride, vectors, out.data, out.stride});
+  kernel({rows.data, rows.count, rows.stride, vectors, out.data, out.stride, places});
+}
+
+void VectorProduct::stream_stored(const Rows& rows, Range keys, const Rows& out) {
+  const char* const* places = scales_vary_along_depth() ? nullptr : reader_.places(keys);
+  stream(rows, places ? Window{v_.dtype, nullptr, keys.count, v_.depth, 0} : read(keys), out,
+         places);
 }
 
 void VectorProduct::pack() {
@@ -107,8 +101,8 @@ void VectorProduct::pack() {
   }
   const int64_t end = block_.start + block_.count;
   next_block_ = {};
-  if (end == length_) return;
-  const Window next = as_stored({end, std::min(kBlockKeys, length_ - end)});
+  if (end == length_ || v_.pages.table.present()) return;
+  const Window next = reader_.vectors({end, std::min(kBlockKeys, length_ - end)});
   next_block_ = {static_cast<const char*>(next.data), next.rows, next.cols * size_of(next.dtype),
                  next.stride * size_of(next.dtype)};
 }
@@ -149,7 +143,7 @@ void VectorProduct::multiply_panels(const Rows& rows, Range depth, const float* 
 
 void VectorProduct::multiply(const Rows& rows, Range keys, const Rows& out) {
   if (packs_ && !std::exchange(is_packed_, true)) pack();
-  if (!packs_ || has_infinity_) return stream(rows, read(keys), out);
+  if (!packs_ || has_infinity_) return stream_stored(rows, keys, out);
   const int64_t group = kernels_.group, skipped = keys.start - block_.start;
   if (sums_ == Sums::kOverPositions)
     return multiply_panels(rows, {0, keys.count}, panels_ + words(skipped) * group, v_.depth, out);
@@ -169,6 +163,16 @@ void VectorProduct::mix_visible(float* weights, Range keys, const float* ceiling
     for (int64_t i = 0; i < v_.depth; ++i) staged_[j * key_stride + i * depth_stride] = 0;
   }
   stream({weights, 1, 0}, vectors, {out, 1, 0});
+}
+
+void VectorProduct::add_up(float* weights, float* out) {
+  std::fill_n(weights, round_up(block_.count, kPadding), 0.f);
+  if (const float* own = scales(block_)) {
+    std::copy_n(own, block_.count, weights);
+  } else {
+    std::fill_n(weights, block_.count, 1.f);
+  }
+  stream_stored({weights, 1, 0}, block_, {out, 1, 0});
 }
 
 }  // namespace jax_fp8::cpu

@@ -2,7 +2,7 @@
 // by them.
 #pragma once
 
-#include "cpu/attention/mask.h"
+#include "cpu/attention/pages.h"
 
 namespace jax_fp8::cpu {
 
@@ -40,14 +40,17 @@ class VectorProduct {
   void multiply(const Rows& rows, Range keys, const Rows& out);
   // For one row of weights, without the vectors whose ceilings hide them, even if they are NaN.
   void mix_visible(float* weights, Range keys, const float* ceilings, float* out);
+  // The sum of the block's vectors. `weights` is room for one row of them.
+  void add_up(float* weights, float* out);
 
  private:
   bool scales_vary_along_depth() const;
-  Window as_stored(Range keys) const;
   // In f32, with any scales that vary along the depth multiplied in.
   Window staged(Range keys) const;
   Window read(Range keys) const;
-  void stream(const Rows& rows, const Window& vectors, const Rows& out) const;
+  void stream(const Rows& rows, const Window& vectors, const Rows& out,
+              const char* const* places = nullptr) const;
+  void stream_stored(const Rows& rows, Range keys, const Rows& out);
   void pack();
   void multiply_panels(const Rows& rows, Range depth, const float* panels, int64_t cols,
                        const Rows& out);
@@ -60,10 +63,10 @@ class VectorProduct {
   const bool packs_, paired_;
   // Whether the rows of a window are the product's columns.
   const bool dots_;
+  PageReader reader_;
   int64_t panel_stride_;
   float *scales_, *spare_, *staged_, *strip_, *panels_;
 
-  const void *data_ = nullptr, *scale_ = nullptr;
   Range block_ = {};
   bool has_scales_ = false, is_packed_ = false, has_infinity_ = false;
   Lookahead next_block_;

@@ -274,6 +274,21 @@ class Checker {
             1e-5};
   }
 
+  // Three pages of a pool of four. One entry names none.
+  Trial paged_attention(int64_t rows) {
+    Trial trial = attention(rows, 4 * 6, 70, kE4M3FN);
+    Array table(kS32, {1, 3});
+    constexpr int32_t kEntries[] = {3, 9, 1};
+    std::memcpy(table.bytes.data(), kEntries, sizeof kEntries);
+    for (const std::string name : {"key", "value"}) {
+      trial.operands[name == "key" ? 1 : 2].dims = {4, 1, 6, 70};
+      add_operand(trial, name + "_scale", any_of({0.5, 1, 2}, kF32, {4, 1, 6, 1}));
+      add_operand(trial, name + "_pages", table);
+    }
+    trial.attributes["value_stray"] = "zeros";
+    return trial;
+  }
+
   void check_attention() {
     // The softmax of one key is one, and so the result is each code's value.
     for (const DType format : fp8_types()) {
@@ -303,9 +318,11 @@ class Checker {
       masked.attributes["conditions"] =
           "sub m0 m1; abs v0; add m0 m0; lt v2 v1; eq m0 m1; or v3 v4; "
           "le m1 v2; ne m1 v2; and v6 v7; not v8; and v5 m2";
-      masked.attributes["scores"] = "tanh; mul c0; add b0; penalty v9 c1; where v10 c2";
-      masked.attributes["constants"] = std::vector<float>{2, 3, -1e30f};
+      masked.attributes["scores"] =
+          "min c1; max c3; tanh; mul c0; add b0; penalty v9 c1; where v10 c2";
+      masked.attributes["constants"] = std::vector<float>{2, 3, -1e30f, -1};
       check(masked);
+      check(paged_attention(rows));
     }
   }
 

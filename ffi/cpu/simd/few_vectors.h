@@ -7,9 +7,10 @@
 namespace jax_fp8::cpu {
 namespace {
 
-// One head's vectors often lie far apart, where the hardware's prefetcher does not follow. This
-// many take about as long to multiply as memory takes to answer.
-constexpr int kVectorsAhead = 32;
+JAX_FP8_INLINE const char* vector_at(const FewArgs& args, int64_t stride, int64_t row) {
+  return args.places ? args.places[row]
+                     : static_cast<const char*>(args.vectors.data) + row * stride;
+}
 
 // A group of elements, divided by kFactor where that saves the decoder a multiply.
 template <typename Decode>
@@ -47,10 +48,12 @@ __attribute__((noinline)) void dot_rows(const FewArgs args) {
   const int64_t bytes = args.vectors.cols * size_of(kType), last = args.vectors.rows - 1;
   for (int64_t first = 0; first <= last; first += 4) {
     // Past the end, the last vector is read again.
-    const char* vectors[4];
+    const char *vectors[4], *ahead[4];
     JAX_FP8_UNROLL
     for (int j = 0; j < 4; ++j) {
-      vectors[j] = static_cast<const char*>(args.vectors.data) + lesser(first + j, last) * stride;
+      const int64_t row = lesser(first + j, last);
+      vectors[j] = vector_at(args, stride, row);
+      ahead[j] = vector_at(args, stride, row + kVectorsAhead);
     }
     F32 sums[kRows][4] = {};
     const float* few = args.few;
@@ -68,7 +71,7 @@ __attribute__((noinline)) void dot_rows(const FewArgs args) {
       JAX_FP8_UNROLL
       for (int j = 0; j < 4; ++j) {
         for (int line = 0; line < kBytes; line += 64)
-          __builtin_prefetch(vectors[j] + at + line + kVectorsAhead * stride, 0, 2);
+          __builtin_prefetch(ahead[j] + at + line, 0, 2);
         step(vectors[j] + at, j);
       }
     }
@@ -92,12 +95,12 @@ template <typename Decode, DType kType, int kRows, int kGroups, bool kIsTail>
 JAX_FP8_INLINE void mix_columns(const FewArgs& args, int64_t col) {
   constexpr int64_t kBytes = kGroup * size_of(kType);
   const int64_t stride = args.vectors.stride * size_of(kType);
-  const char* vector = static_cast<const char*>(advance(args.vectors.data, kType, col));
   [[maybe_unused]] alignas(64) char tail[kBytes] = {};
   F32 sums[kRows][2 * kGroups] = {};
-  for (int64_t j = 0; j < args.vectors.rows; ++j, vector += stride) {
-    for (int line = 0; line < kGroups * kBytes; line += 64)
-      __builtin_prefetch(vector + line + kVectorsAhead * stride, 0, 2);
+  for (int64_t j = 0; j < args.vectors.rows; ++j) {
+    const char* vector = vector_at(args, stride, j) + col * size_of(kType);
+    const char* ahead = vector_at(args, stride, j + kVectorsAhead) + col * size_of(kType);
+    for (int line = 0; line < kGroups * kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
     if (kIsTail) __builtin_memcpy(tail, vector, (args.vectors.cols - col) * size_of(kType));
     JAX_FP8_UNROLL
     for (int g = 0; g < kGroups; ++g) {

@@ -43,6 +43,8 @@ void apply_score_step(ScoreOp op, float constant, const float* input, int64_t co
     STEP(kMul, x * constant)
     STEP(kTanh, tanh(x))
     STEP(kRoundF16, round_through<DType::kF16>(x))
+    STEP(kMin, x > constant ? splat(constant) : x)
+    STEP(kMax, x < constant ? splat(constant) : x)
     STEP(kAdd, x + load(input + i))
     STEP(kWhere, load<I32>(input + i) != 0 ? x : splat(constant))
     STEP(kPenalty, load<I32>(input + i) != 0 ? x : x + constant)

@@ -18,31 +18,50 @@ Shape own_dims(const Stored& x) {
   return {x.data.dims.begin() + x.index.present(), x.data.dims.end()};
 }
 
-int64_t size_along(const Stored& x, int64_t axis) {
-  const auto found = std::ranges::find(x.axes, axis);
+// A pool's axis is -1.
+int64_t stored_size(const Stored& x, int64_t axis) {
+  const auto found = std::ranges::find(x.axes, axis + x.pages.present());
   return found == x.axes.end() ? 1 : own_dims(x)[found - x.axes.begin()];
 }
 
+// Of the vectors that are read, through any table.
+int64_t size_along(const Stored& x, int64_t axis) {
+  const int64_t size = stored_size(x, axis), position = std::ssize(x.pages.dims) - 1;
+  if (!x.pages.present() || axis > position) return size;
+  return axis == position ? size * x.pages.dims[axis] : std::max(size, x.pages.dims[axis]);
+}
+
+// `at` has each logical axis, a pool's included.
+double element_at(const Stored& x, const Shape& dims, const Shape& at) {
+  int64_t scale = 0, index = 0;
+  if (x.index.present()) index = std::clamp<int64_t>(side_at(x.index, {}), 0, x.data.dims[0] - 1);
+  for (size_t axis = 0; axis < dims.size(); ++axis) {
+    const int64_t own = at[x.axes[axis]] % dims[axis];
+    index = index * dims[axis] + own;
+    if (x.scale.present())
+      scale = scale * x.scale.dims[axis] + (x.block[axis] ? own / x.block[axis] : 0);
+  }
+  return x.data.get(index) * (x.scale.present() ? x.scale.get(scale) : 1);
+}
+
 // The vectors of one head, as [position][depth].
-std::vector<double> vectors_at(const Stored& x, Shape at) {
+std::vector<double> vectors_at(const Stored& x, const Shape& head) {
   const Shape dims = own_dims(x);
-  const int64_t position = at.size(), length = size_along(x, position);
-  const int64_t depth = size_along(x, position + 1);
-  const int64_t entry =
-      x.index.present() ? std::clamp<int64_t>(side_at(x.index, {}), 0, x.data.dims[0] - 1) : 0;
+  const int64_t position = head.size(), depth = size_along(x, position + 1);
   std::vector<double> values;
-  at.resize(position + 2);
-  for (int64_t i = 0; i < length * depth; ++i) {
-    at[position] = i / depth;
-    at[position + 1] = i % depth;
-    int64_t index = entry, scale = 0;
-    for (size_t axis = 0; axis < dims.size(); ++axis) {
-      const int64_t own = at[x.axes[axis]] % dims[axis];
-      index = index * dims[axis] + own;
-      if (x.scale.present())
-        scale = scale * x.scale.dims[axis] + (x.block[axis] ? own / x.block[axis] : 0);
+  for (int64_t s = 0; s < size_along(x, position); ++s) {
+    Shape at = head;
+    at.push_back(s);
+    bool is_filled = false;
+    if (x.pages.present()) {
+      at.back() = s / stored_size(x, position);
+      const int64_t entry = side_at(x.pages, at);
+      at.back() = s % stored_size(x, position);
+      at.insert(at.begin(), std::clamp<int64_t>(entry, 0, stored_size(x, -1) - 1));
+      is_filled = at[0] != entry && x.stray != "clamp";
     }
-    values.push_back(x.data.get(index) * (x.scale.present() ? x.scale.get(scale) : 1));
+    for (at.push_back(0); at.back() < depth; ++at.back())
+      values.push_back(!is_filled ? element_at(x, dims, at) : x.stray == "zeros" ? 0 : NAN);
   }
   return values;
 }
@@ -92,6 +111,8 @@ class ScoreOracle {
     for (const auto& [op, inputs] : steps_) {
       if (op == "tanh") x = std::tanh(x);
       if (op == "mul") x *= read(inputs[0]);
+      if (op == "min") x = std::min(x, read(inputs[0]));
+      if (op == "max") x = std::max(x, read(inputs[0]));
       if (op == "add") x += read(inputs[0]);
       if (op == "where" && !read(inputs[0])) x = read(inputs[1]);
       if (op == "penalty" && !read(inputs[0])) x += read(inputs[1]);
@@ -131,6 +152,17 @@ Attend random_attention(const Sizes& n, DType dtype, bool along_depth) {
   return attend;
 }
 
+Stored paged_vectors(DType dtype, const Sizes& n, int64_t pool, const Shape& axes,
+                     const std::vector<double>& entries) {
+  const int64_t count = entries.size();
+  Stored stored = random_vectors(dtype, {pool, n.kv_heads, 1, 1, n.length / count, n.depth}, axes);
+  stored.pages = array_of(kS32, {1, 1, 1, count}, entries);
+  Shape block;
+  for (const int64_t axis : axes) block.push_back(axis != 5);
+  if (is_fp8(dtype)) stored.add_scale(kF32, block);
+  return stored;
+}
+
 void Attend::add_step(const std::string& step, float constant) {
   scores += "; " + step + " c" + std::to_string(constants.size());
   constants.push_back(constant);
@@ -161,6 +193,8 @@ Request Attend::request() const {
     add(name, x.data);
     add(name + "_scale", x.scale);
     add(name + "_index", x.index);
+    add(name + "_pages", x.pages);
+    if (x.pages.present()) request.attributes[name + "_stray"] = x.stray;
     request.attributes[name + "_axes"] = x.axes;
     if (x.scale.present()) request.attributes[name + "_block"] = x.block;
   }

@@ -11,6 +11,9 @@ struct Stored {
   Shape axes;  // The logical axis at each of its own, after any stack's.
   Array scale = {}, index = {};
   Shape block = {};
+  // With a table of pages, logical axis 0 is the pool's, and the others follow it.
+  Array pages = {};
+  std::string stray = "clamp";
 
   void add_scale(DType dtype, const Shape& sizes);
 };
@@ -37,6 +40,11 @@ struct Sizes {
   int64_t kv_heads, rows, group, length, depth, value_depth = depth;
 };
 Attend random_attention(const Sizes& sizes, DType dtype = kE4M3FN, bool along_depth = true);
+
+// In pages of a pool, which `entries` name for every head. `axes` orders pool, KV head, position
+// and depth, which are logical axes 0, 1, 4 and 5.
+Stored paged_vectors(DType dtype, const Sizes& sizes, int64_t pool, const Shape& axes,
+                     const std::vector<double>& entries);
 
 // Row t sees the positions from t + first to t + last.
 void add_window(Attend& attend, int32_t first, int32_t last, float fill = -1e30f);

@@ -158,5 +158,67 @@ LEVEL_TEST(masked_blocks_are_never_read) {
   }
 }
 
+LEVEL_TEST(pages_of_every_size_and_order) {
+  for (const int64_t page : {1, 5, 16, 256}) {
+    for (const Shape& axes : {Shape{0, 4, 1, 5}, {1, 0, 4, 5}, {0, 1, 5, 4}}) {
+      const Sizes sizes{2, any_of({1, 3, 17}), 1, page * (300 / page + 1), any_of({7, 64})};
+      std::vector<double> entries(sizes.length / page);
+      for (double& entry : entries) entry = any_of({0, 1, 2, 3, 3, 4, -1});
+      Attend attend = random_attention(sizes);
+      for (Stored* each : {&attend.key, &attend.value}) {
+        *each = paged_vectors(any_of({kE4M3FN, kE3M4, kBF16}), sizes, 4, axes, entries);
+        each->stray = any_of({"clamp", "zeros"});
+      }
+      add_window(attend, 35, 290);
+      check(attend, level);
+    }
+  }
+}
+
+LEVEL_TEST(a_stray_page_of_nan_reaches_only_the_rows_that_see_it) {
+  for (const DType dtype : {kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4, kBF16, kF16, kF32}) {
+    const Sizes sizes{1, 2, 1, 32, 8};
+    Attend attend = random_attention(sizes);
+    attend.value = paged_vectors(dtype, sizes, 3, {0, 4, 5}, {2, 3});
+    attend.value.stray = "nan";
+    add_window(attend, 0, 15);
+    const Array result = solved(attend.request(), level).results[0];
+    for (int64_t i = 0; i < result.size(); ++i) CHECK(std::isnan(result.get(i)) == (i >= 8));
+  }
+}
+
+LEVEL_TEST(pages_that_no_row_sees_are_never_read) {
+  const Sizes sizes{1, 2, 1, 1024, 64};
+  Attend attend = random_attention(sizes);
+  for (Stored* each : {&attend.key, &attend.value})
+    *each = paged_vectors(kE4M3FN, sizes, 8, {0, 4, 5}, {7, 0, 3, 2});
+  add_window(attend, 0, 400);
+  const Request request = attend.request(), expected = solved(request, level);
+  for (const Array& array : {attend.key.data, attend.value.data}) forbid(array, 1, 7);
+  CHECK(same_results(solved(request, level), expected), request);
+}
+
+LEVEL_TEST(a_row_that_sees_no_key_reads_no_key) {
+  for (const std::string kind : {"where m0", "penalty m0", "add b0"}) {
+    for (const int64_t rows : {2, 60}) {
+      Attend attend = random_attention({1, rows, 1, 2048, 16});
+      // Only the last row sees a key.
+      std::vector<double> truths(rows * 2048), bias(rows * 2048, -1e30);
+      truths.end()[-2048] = 1, bias.end()[-2048] = 0;
+      if (kind == "add b0") {
+        attend.biases = {array_of(kF32, {1, rows, 1, 2048}, bias)};
+        attend.scores += "; add b0";
+      } else {
+        attend.masks = {array_of(kBool, {1, rows, 1, 2048}, truths)};
+        attend.add_step(kind, -1e30f);
+      }
+      check(attend, level);
+      const Request request = attend.request(), expected = solved(request, level);
+      forbid(attend.key.data, 256, 2048);
+      CHECK(same_results(solved(request, level), expected), request);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace jax_fp8::test

@@ -28,30 +28,15 @@ void damage_list(Choices& choices, std::vector<T>& list, const T& item) {
 }
 
 void damage_attribute(Choices& choices, Request& request) {
-  const std::string name = choices.one_of({"epilogue",
-                                           "operands",
-                                           "lhs_contracting",
-                                           "rhs_contracting",
-                                           "lhs_batch",
-                                           "rhs_batch",
-                                           "lhs_block",
-                                           "rhs_block",
-                                           "precision",
-                                           "constants",
-                                           "op",
-                                           "block",
-                                           "second_block",
-                                           "transposed",
-                                           "clips",
-                                           "key_axes",
-                                           "value_axes",
-                                           "key_block",
-                                           "value_block",
-                                           "conditions",
-                                           "scores",
-                                           "axes",
-                                           "version",
-                                           "other"});
+  const std::string name = choices.one_of({"epilogue",        "operands",   "lhs_contracting",
+                                           "rhs_contracting", "lhs_batch",  "rhs_batch",
+                                           "lhs_block",       "rhs_block",  "precision",
+                                           "constants",       "op",         "block",
+                                           "second_block",    "transposed", "clips",
+                                           "key_axes",        "value_axes", "key_block",
+                                           "value_block",     "key_stray",  "value_stray",
+                                           "conditions",      "scores",     "axes",
+                                           "version",         "other"});
   Request::Value& value = request.attributes[name];
   switch (choices.below(7)) {
     case 0:

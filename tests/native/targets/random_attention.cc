@@ -21,11 +21,15 @@ Shape choose_broadcast(Choices& choices, Shape dims) {
 }
 
 Stored choose_vectors(Choices& choices, const Shape& outer, int64_t length, int64_t depth) {
-  Shape shape = choose_broadcast(choices, outer), axes = choose_order(choices, outer.size() + 2);
-  shape.insert(shape.end(), {length, depth});
+  Shape shape = choose_broadcast(choices, outer);
+  const int64_t page = std::gcd(length, choices.one_of<int64_t>({1, 3, 16, 0}));
+  const bool is_paged = length > 0 && choices.below(3) == 0;
+  shape.insert(shape.end(), {is_paged ? page : length, depth});
+  if (is_paged) shape.insert(shape.begin(), choices.one_of({3, 1, 5}));
+  Shape axes = choose_order(choices, shape.size());
   // Some axis of more than one element, the positions or the depth, goes innermost.
-  const bool along_depth = length == 1 || (depth > 1 && choices.flag());
-  std::iter_swap(std::ranges::find(axes, outer.size() + along_depth), axes.end() - 1);
+  const bool along_depth = shape.end()[-2] == 1 || (depth > 1 && choices.flag());
+  std::iter_swap(std::ranges::find(axes, shape.size() - 2 + along_depth), axes.end() - 1);
   std::erase_if(axes, [&](int64_t axis) { return shape[axis] == 1 && choices.flag(); });
   const DType dtype =
       choices.one_of({kE4M3FN, kE5M2, kE4M3FNUZ, kE5M2FNUZ, kE3M4, kBF16, kF16, kF32});
@@ -33,6 +37,13 @@ Stored choose_vectors(Choices& choices, const Shape& outer, int64_t length, int6
   Shape block;
   for (size_t i = 0; i < axes.size(); ++i) block.push_back(choices.one_of({1, 0, 0, 2, 32}));
   if (choices.flag()) stored.add_scale(choices.one_of({kF32, kBF16, kF16, kE8M0}), block);
+  if (!is_paged) return stored;
+  Shape table = choose_broadcast(choices, outer);
+  table.push_back(length / page);
+  stored.pages = allocate(kS32, table);
+  for (int64_t i = 0; i < stored.pages.size(); ++i)
+    stored.pages.set_code(i, any_of({0, 1, 2, 0, 1, 2, 4, -1, INT32_MAX, INT32_MIN}));
+  stored.stray = choices.one_of({"clamp", "zeros"});
   return stored;
 }
 
@@ -76,6 +87,7 @@ Attend choose_attention(Choices& choices) {
   attend.gives_logsumexp = choices.flag();
   attend.biases = {random_array(attend.result, choose_broadcast(choices, dims), Values::kReal)};
   const std::string truth = choose_conditions(choices, attend, dims);
+  if (choices.flag()) attend.add_step(choices.one_of({"min", "max"}), 0.125);
   if (choices.flag()) attend.add_step("tanh; mul", 2);
   if (choices.flag()) {
     attend.scores += "; add b0";

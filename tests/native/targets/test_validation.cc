@@ -117,6 +117,22 @@ TEST(attentions_arrays) {
   CHECK_REFUSED(with_arrays(valid, valid.operands, {}), "expected 1 or 2 results");
 }
 
+TEST(attentions_pages) {
+  const Request pool = with_operand(attention(), 1, {kF32, {7, 2, 1, 1, 8}});
+  const auto paged = [&](const Array& table) { return with_role(pool, "key_pages", table); };
+  const Request valid = paged({kS32, {2, 1, 5}});
+  CHECK_ACCEPTED(valid);
+  CHECK_ACCEPTED(with(valid, "key_stray", "nan"));
+  CHECK_REFUSED(with(valid, "key_stray", "drop"), "must be clamp, zeros or nan");
+  CHECK_REFUSED(with(valid, "value_stray", "nan"), "without value_pages");
+  CHECK_REFUSED(with_operand(valid, 1, {kF32, {2, 1, 1, 8}}), "two axes more than the query");
+  CHECK_REFUSED(with_operand(valid, 1, {kF32, {0, 2, 1, 1, 8}}), "has no page");
+  CHECK_REFUSED(paged({kF32, {2, 1, 5}}), "must be int32");
+  CHECK_REFUSED(paged({kS32, {}}), "as many axes as the query");
+  CHECK_REFUSED(paged({kS32, {3, 1, 5}}), "does not broadcast");
+  CHECK_REFUSED(paged({kS32, {2, 1, 4}}), "4 positions and value has 5");
+}
+
 TEST(attentions_programs) {
   const Request valid =
       with_role(with_role(attention(), "mask", {kS32, {1, 1, 5}}), "mask", {kBool, {1, 3, 1}});
@@ -124,6 +140,7 @@ TEST(attentions_programs) {
   CHECK_ACCEPTED(with(valid, "scores", repeated("tanh;", kMaxScoreSteps)));
   CHECK_REFUSED(with(valid, "scores", repeated("tanh;", kMaxScoreSteps + 1)), "more than 16");
   CHECK_REFUSED(with(valid, "scores", "tanh; mul c1"), "must be positive");
+  CHECK_ACCEPTED(with(valid, "scores", "min c0; max c1"));
   CHECK_REFUSED(with(valid, "scores", "exp"), "unknown op 'exp'");
   CHECK_REFUSED(with(valid, "scores", "add b0"), "cannot read 'b0'");
   CHECK_REFUSED(with(valid, "scores", "where m0 c0"), "must be a truth");
