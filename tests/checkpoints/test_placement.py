@@ -110,7 +110,7 @@ def test_a_placed_cache_takes_donated_writes(tmp_path, spec):
         (
             lambda: {"up.*": fp8.shardings(random_fp8(0, (24, 16)).T, on_a_line()), "*": None},
             ValueError,
-            "'up.weight'.*another format, block or dtype",
+            "'up.weight'.*another format, block, dtype or offset",
         ),
     ],
 )

@@ -110,6 +110,8 @@ def test_pytorch_opens_the_file(file, arrays):
         parts = (array.data, array.scale) if isinstance(array, fp8.Fp8Array) else (array,)
         for key, leaf in zip((name, f"{name}.fp8_scale"), parts, strict=False):
             tensor = opened.pop(key)
+            if leaf.dtype == jnp.float8_e3m4:  # PyTorch has no such dtype.
+                leaf = np.asarray(leaf).view(np.uint8)
             assert (str(tensor.dtype), tensor.shape) == (f"torch.{leaf.dtype}", leaf.shape)
             np.testing.assert_array_equal(tensor.to(torch.float64).numpy(), f64(leaf))
     assert not opened

@@ -40,11 +40,11 @@ def test_totals_come_first():
     report = explained(tied, TIED, TOKENS)
     layers, table = 2 * (D * D + 4 * D), 100 * D * 4
     assert report.weight_bytes == layers + table
-    assert report.fp8_share == layers / (layers + table)
+    assert (report.parameters, report.fp8_share) == (D * (2 * D + 100), 2 * D / (2 * D + 100))
     assert report.multiply_adds == T * D * (2 * D + 100)
     assert report.kernel_share == 2 * D / (2 * D + 100)
     assert str(report).splitlines()[:3] == [
-        "15.3% of 15.1 kB of weights are in FP8",
+        "39.0% of 5.25k parameters are in FP8",
         "39.0% of 84k multiply-adds are on the kernels",
         "2 of 3 dots fused",
     ]

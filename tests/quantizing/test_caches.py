@@ -8,9 +8,9 @@ from jax import P, lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jax_fp8 as fp8
-from tests.rewrite import test_cache as plain
-from tests.rewrite.test_cache import SHAPE, SIZE, B, D, H, L, S, assert_in_place, run, write
 from tests.support import E3M4, E4M3FN, F32, calls, f64, normal
+from tests.support import caches as plain
+from tests.support.caches import SHAPE, SIZE, B, D, H, L, S, assert_in_place, run, write
 from tests.support.optional import import_or_skip
 
 BIAS = 30 * normal(9, (H, D))
@@ -230,6 +230,13 @@ def test_a_further_cache_needs_no_run():
     assert_array_equal(larger["k"].offset, np.stack([cache["k"].offset[0]] * 5))
     with pytest.raises(ValueError, match=r"cache\['k'\] has shape \(2, 24, 2, 8\), but like"):
         fp8.quantize_cache_like(empty((B, S, H, 8)), cache)
+
+
+def test_donating_a_further_cache_leaves_the_first():
+    first = made()
+    further = fp8.quantize_cache_like(empty(), first)
+    jax.jit(fp8.rewrite(step), donate_argnums=0)(further, *tokens(1), 0)
+    assert further["k"].offset.is_deleted() and not first["k"].offset.is_deleted()
 
 
 def test_the_wide_cache_is_never_allocated():

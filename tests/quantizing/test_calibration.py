@@ -46,8 +46,8 @@ def dense(p, x):
     return x @ p["w"]
 
 
-RECIPES = ["tensorwise", "rowwise", "blockwise", "mxfp8"]
-RECIPES += [fp8.Recipe(*[fp8.Spec(dtype, (8, 48), jnp.bfloat16)] * 3) for dtype in FP8]
+RECIPES = ["tensorwise", "rowwise", "blockwise", "mxfp8", "e3m4"]
+RECIPES += [fp8.Spec(dtype, (8, 48), jnp.bfloat16) for dtype in FP8]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))

@@ -112,7 +112,8 @@ def in_numpy(w, rounded):
 
 
 def empty_cache():
-    return fp8.quantize_cache({name: jnp.zeros(X.shape) for name in ("keys", "values")}, None)
+    wide = {name: jnp.zeros(X.shape) for name in ("keys", "values")}
+    return fp8.quantize_cache(wide, None, dtype=E4M3FN)
 
 
 @pytest.mark.parametrize("step", [attend, attend_in_a_loop])
@@ -165,7 +166,9 @@ def test_logits_are_judged_as_softmax_judges_them(ending):
     def model(p, tokens):
         return ENDINGS[ending](language_model(p, tokens))
 
-    params8 = fp8.quantize_params(model, LM, TOKENS, where=lambda c: True)
+    # With no offset, the head is ruined.
+    head = fp8.quantize(LM["head"], block=(1, None))
+    params8 = fp8.quantize_params(model, LM, TOKENS) | {"head": head}
     result = fp8.compare(model, LM, params8, TOKENS)
     kept = 90 if ending == "masked" else 100
     a, b = (f64(language_model(p, TOKENS))[:, :kept] for p in (LM, dequantized(params8)))
@@ -187,9 +190,12 @@ def test_probabilities_are_no_logits():
     assert fp8.compare(model, LM, fp8.quantize_params(model, LM, TOKENS), TOKENS).kl is None
 
 
-def test_max_error_sees_a_ruined_head():
-    params8 = fp8.quantize_params(language_model, LM, TOKENS, where=lambda c: True, max_error=0.1)
-    assert in_fp8(params8) == {"w"}
+def test_max_error_keeps_a_costly_head_wide():
+    params8 = fp8.quantize_params(language_model, LM, TOKENS, where=lambda c: True)
+    head, layer = fp8.compare(language_model, LM, params8, TOKENS).weights
+    limit = (head.error + layer.error) / 2
+    params8 = fp8.quantize_params(language_model, LM, TOKENS, where=lambda c: True, max_error=limit)
+    assert head.path == "head" and in_fp8(params8) == {"w"}
 
 
 def test_sharded(mesh):

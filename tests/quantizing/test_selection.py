@@ -153,6 +153,8 @@ UNTIED = weights(table=(100, D), w=(D, D), head=(D, 100))
 )
 def test_a_tree_from_earlier_defaults_is_upgraded_as_it_was(model, params, x, paths):
     stored = fp8.quantize_params(model, params, x, where=lambda c: c.path in paths)
+    # No array had an offset then.
+    stored |= {p: fp8.Fp8Array(stored[p].data, stored[p].scale, stored[p].block) for p in paths}
 
     def as_it_was_stored(q):
         order = sorted(range(q.ndim), key=lambda axis: q.block[axis] is None)

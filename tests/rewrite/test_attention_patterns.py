@@ -50,6 +50,23 @@ def padding(s):
     return (s < jnp.array([S, 250])[:, None])[:, None, None]
 
 
+SINKS = 2 * normal(9, (K * G, 1, 1)) + 4
+
+
+def joined(x, order=1):
+    return jnp.concatenate([x, jnp.broadcast_to(SINKS, (*x.shape[:-1], 1))][::order], -1)
+
+
+def first(a, b):
+    return a
+
+
+def with_sink(x, greater):
+    top = greater(x.max(-1, keepdims=True), SINKS)
+    powers = jnp.exp(x - top)
+    return powers / (powers.sum(-1, keepdims=True) + jnp.exp(SINKS - top))
+
+
 WEIGHINGS = {
     "no mask": lambda x, t, s: softmax(x / jnp.sqrt(D)),
     "where": lambda x, t, s: softmax(jnp.where(s <= t, x * D**-0.5, -jnp.inf)),
@@ -73,6 +90,24 @@ WEIGHINGS = {
     "chunks": lambda x, t, s: softmax(jnp.where(t // 32 == s // 32, x, -1e30)),
     "wraps around": lambda x, t, s: softmax(jnp.where(t - s + (2**31 - 9) > 0, x, -1e30)),
     "soft cap": lambda x, t, s: softmax(jnp.where(s <= t, jnp.tanh(x / 3) * 3, -2e38)),
+    "a clip": lambda x, t, s: softmax(jnp.where(s <= t, jnp.clip(x, -1.5, 2), -1e30)),
+    "a clamp after the mask": lambda x, t, s: softmax(
+        lax.clamp(-3.0, jnp.where(s <= t, x, -1e9), 1.0)
+    ),
+    "masked twice": lambda x, t, s: jnp.where(m := s < t - 210, softmax(jnp.where(m, x, -1e9)), 0),
+    "penalized, then multiplied": lambda x, t, s: (
+        (m := s < t - 210) * softmax(x + (1.0 - m) * -1e9)
+    ),
+    "NaN times zero": lambda x, t, s: (m := s < t - 210) * softmax(jnp.where(m, x, -jnp.inf)),
+    "a sink last": lambda x, t, s: softmax(joined(jnp.where(s < t - 210, x, -jnp.inf)))[..., :-1],
+    "a sink first": lambda x, t, s: softmax(joined(jnp.where(s <= t, x, -1e9), -1))[..., 1:],
+    "a sink, shifted twice": lambda x, t, s: softmax(
+        (y := joined(x + jnp.where(s < t - 210, 0, LOWEST))) - y.max(-1, keepdims=True)
+    )[..., :-1],
+    "a sink in the sum": lambda x, t, s: with_sink(
+        jnp.where(s < t - 210, x, -jnp.inf), jnp.maximum
+    ),
+    "a sink outside the maximum": lambda x, t, s: with_sink(jnp.where(s <= t, x, -1e9), first),
     "a traced temperature": lambda x, t, s: softmax(x / (t[0, 0] / 100)),
     "a scale for each head": lambda x, t, s: softmax(x * jnp.arange(-2.0, 4)[:, None, None]),
     "alibi": lambda x, t, s: softmax(x + jnp.arange(6.0)[:, None, None] / 64 * (s - S)),
@@ -116,6 +151,14 @@ NOT_ATTENTION = {
         (e := jnp.exp(x - x.max(-1, keepdims=True)))
         / e.sum(-1, keepdims=True).reshape(B, T, K * G, 1).swapaxes(1, 2)
     ),
+    "the wrong end cut off": lambda x, t, s: softmax(joined(x))[..., 1:],
+    "a sink that is not shifted": lambda x, t, s: (
+        (e := jnp.exp(x - x.max(-1, keepdims=True))) / (e.sum(-1, keepdims=True) + jnp.exp(SINKS))
+    ),
+    "masked weakly, and again": lambda x, t, s: jnp.where(
+        s <= t, softmax(jnp.where(s <= t, x, -3)), 0
+    ),
+    "a limit for each key": lambda x, t, s: softmax(jnp.minimum(x, s / S)),
     "masked afterwards": lambda x, t, s: jnp.where(s <= t, softmax(x), 0),
     "masked differently afterwards": lambda x, t, s: jnp.where(
         s < t, softmax(jnp.where(s <= t, x, -jnp.inf)), 0
@@ -132,6 +175,59 @@ NOT_ATTENTION = {
 @pytest.mark.parametrize("name", NOT_ATTENTION)
 def test_lookalikes_stay_right(name):
     check(handwritten(NOT_ATTENTION[name]), *operands(), fused=0, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["plain", "masked powers", "a sink"])
+def test_a_division_after_the_second_product(kind):
+    def function(q, k, v, start):
+        mask = jnp.arange(S) < start - 210 + jnp.arange(T)[:, None]
+        scores = jnp.where(mask, jnp.einsum("btnd,bsnd->bnts", q, jnp.repeat(k, G, 2)), -1e30)
+        top = scores.max(-1, keepdims=True)
+        top = jnp.maximum(top, SINKS) if kind == "a sink" else top
+        powers = jnp.exp(scores - top)
+        powers = jnp.where(mask, powers, 0) if kind == "masked powers" else powers
+        total = powers.sum(-1, keepdims=True)
+        total = total + jnp.exp(SINKS - top) if kind == "a sink" else total
+        return jnp.einsum("bnts,bsnd->btnd", powers, jnp.repeat(v, G, 2)) / total.swapaxes(1, 2)
+
+    check(function, *operands())
+    assert not large_ops(fp8.rewrite(function), *operands(), size=T * S)
+
+
+@pytest.mark.parametrize("part", [slice(8), slice(3, 12)], ids=str)
+def test_values_that_are_a_slice_of_the_keys(part):
+    def latent(q, rows):
+        return jnp.einsum(
+            "bns,bsd->bnd", softmax(jnp.einsum("bnd,bsd->bns", q, rows)), rows[..., part]
+        )
+
+    rows = fp8.quantize(5 + normal(1, (B, S, 12)), block=(1, None), offset=jnp.full(12, 5.0))
+    args = normal(0, (B, 3, 12)), rows
+    check(latent, *args)
+    assert not large_ops(fp8.rewrite(latent), *args, size=B * S * 4)
+
+
+@pytest.mark.parametrize(
+    ("weigh", "reason"),
+    [
+        (lambda x, t, s: softmax(jnp.sin(x)), "`sin` at test_attention_patterns.py"),
+        (lambda x, t, s: softmax(x) ** 2, "`integer_pow` at test_attention_patterns.py"),
+        (NOT_ATTENTION["a scale for each key"], "`mul` at"),
+        (NOT_ATTENTION["masked afterwards"], "`select_n` at"),
+        (NOT_ATTENTION["another sum"], "`div` at"),
+        (lambda x, t, s: (jax.debug.callback(id, x), softmax(x))[1], "have another user"),
+    ],
+)
+def test_attention_that_is_not_fused_is_named(weigh, reason):
+    q, k, v, start = operands()
+    args = q, *fp8.quantize_cache(dequantized((k, v)), None), start
+    report = fp8.explain(handwritten(weigh))(*args)
+    assert len(report.unfused_attention) == 1 and reason in report.unfused_attention[0].reason
+    text = " ".join(repr(report).split())
+    assert "2 of 2 dots fused, but not all attention" in text and reason in text
+    with pytest.raises(fp8.RewriteError, match=f"attention at .*patterns.py.* not fused.*{reason}"):
+        fp8.rewrite(handwritten(weigh), strict=True)(*args)
+    assert not fp8.explain(handwritten(WEIGHINGS["where"]))(*args).unfused_attention
 
 
 def grouped(q, k, v, start):

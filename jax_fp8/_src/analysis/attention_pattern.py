@@ -1,11 +1,9 @@
 """Finds attention in a graph: a dot, steps on its scores, a softmax, and a dot with the values.
 
-It reads backwards from the second dot, and traces nothing.
+It reads backwards from the last step, and traces nothing.
 """
 
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from jax_fp8._src.analysis.axes import (
     Axis,
@@ -13,67 +11,56 @@ from jax_fp8._src.analysis.axes import (
     Seen,
     View,
     flattened,
+    is_strided,
     new_view,
     origin,
-    unsplit,
 )
-from jax_fp8._src.analysis.score_sides import Allowance, Choice, SideReader, key_of
+from jax_fp8._src.analysis.page_tables import Paging, find_paging
+from jax_fp8._src.analysis.score_sides import SideReader
+from jax_fp8._src.analysis.score_steps import Edit, ScoreReader
+from jax_fp8._src.analysis.softmaxes import SoftmaxReader
 from jax_fp8._src.core import compat
-from jax_fp8._src.core.blocks import inserted, permuted
-from jax_fp8._src.core.formats import F16, FLOATS, is_one_of, is_wide
+from jax_fp8._src.core.blocks import permuted, replaced
+from jax_fp8._src.core.formats import FLOATS, is_one_of, is_wide
 from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.primitives.contraction import LHS, RHS, Contraction
-
-# How many steps a search may visit: of the scores, of their shifts, and of a sum that is added.
-_MAX_STEPS, _MAX_SHIFTS, _MAX_SUMS = 48, 3, 8
-
-
-class Edit(NamedTuple):
-    """A step on the scores. `side` is a term, or an array by which to scale the query."""
-
-    op: str
-    side: Any = None
-    constant: float | None = None
-
-
-class Scores(NamedTuple):
-    dot: Node
-    view: View  # Of the dot's result.
-    edits: tuple[Edit, ...] = ()
-
-    def then(self, *edits: Edit) -> "Scores":
-        return self._replace(edits=(*self.edits, *edits))
-
-    def key(self) -> Any:
-        return self.dot, tuple(map(unsplit, self.view)), key_of(self.edits)
 
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
     makers: Makers
     dots: tuple[Node, Node]
+    # The second dot, or a division after it.
+    last: Node
     query: Seen
     key: Seen
     value: Seen
+    # Of the keys and of the values, if both lie in pages.
+    pagings: tuple[Paging, Paging] | None
     edits: tuple[Edit, ...]
+    sink: Seen | None
+    zeroes_empty_rows: bool
     result: View
     position: Axis
     depth: Axis
     value_depth: Axis
-    # As `jax.nn.softmax(where=...)` has it, where the plain softmax would give NaN.
-    zeroes_empty_rows: bool
+    # The values may be a slice of the keys. Then whole keys are mixed, and the result is cut.
+    result_depth: Axis
+    result_start: int
 
 
-def find_patterns(graph: Graph) -> list[Pattern]:
+def find_patterns(graph: Graph) -> tuple[list[Pattern], dict[Node, list[Node]]]:
+    """Also, for each dot that was tried as the second, the steps at which reading stopped."""
+    stops: dict[Node, list[Node]] = {}
     if not any(node.name == "exp" for node in graph.nodes):
-        return []
+        return [], stops
     makers = graph.makers()
     found = (
-        _ending_in(graph, makers, node, LHS) or _ending_in(graph, makers, node, RHS)
+        _ending_in(graph, makers, node, LHS, stops) or _ending_in(graph, makers, node, RHS, stops)
         for node in graph.nodes
-        if node.name == "dot_general"
+        if node.name in ("dot_general", "div")
     )
-    return list(filter(None, found))
+    return list(filter(None, found)), stops
 
 
 def _contraction(dot: Node) -> Contraction | None:
@@ -103,184 +90,93 @@ def _summed_axis(dot: Node, contraction: Contraction) -> Axis:
     return Axis(dot.inputs[LHS].shape[contraction.contracting[LHS][0]], may_split=False)
 
 
-def _ending_in(graph: Graph, makers: Makers, dot: Node, side: int) -> Pattern | None:
-    """With the weights as this side of the dot."""
-    second = _contraction(dot)
-    if second is None:
+def _ending_in(
+    graph: Graph, makers: Makers, last: Node, side: int, stops: dict[Node, list[Node]]
+) -> Pattern | None:
+    """With the weights as this side of the second dot."""
+    if compat.is_symbolic(last.output.shape) or 0 in last.output.shape:
         return None
-    result, position = new_view(dot.output.shape), _summed_axis(dot, second)
-    value = _operand(dot, second, 1 - side, result, position)
+    result = product = Seen(last.output, new_view(last.output.shape))
+    if last.name == "div":
+        product = origin(makers, result.input(last, 0))
+    dot = makers.get(product.var)
+    second = _contraction(dot) if dot is not None and dot.name == "dot_general" else None
+    if dot is None or second is None:
+        return None
+    position = _summed_axis(dot, second)
+    value = _operand(dot, second, 1 - side, product.view, position)
     value_depths = _own_axes(value, second, 1 - side)
     if position.size == 1 or len(value_depths) != 1:
         return None
-    value_depths[0].may_split = False
+    (result_depth,) = value_depths
+    result_depth.may_split = False
 
-    reader = _Reader(SideReader(graph, makers, position))
-    scores, zeroes = reader.softmax(_operand(dot, second, side, result, position))
-    first = None if scores is None else _contraction(scores.dot)
-    if scores is None or first is None:
+    scores = ScoreReader(SideReader(graph, makers, position), stops.setdefault(dot, []))
+    reader, weights = SoftmaxReader(scores), _operand(dot, second, side, product.view, position)
+    softmax = (
+        reader.of_weights(weights)
+        if last is dot
+        else reader.of_powers(weights, result.input(last, 1))
+    )
+    first = None if softmax is None else _contraction(softmax.scores.dot)
+    if softmax is None or first is None:
         return None
-    depth = _summed_axis(scores.dot, first)
-    operands = [_operand(scores.dot, first, each, scores.view, depth) for each in (LHS, RHS)]
+    scorer, view, edits = softmax.scores
+    depth = _summed_axis(scorer, first)
+    operands = [_operand(scorer, first, each, view, depth) for each in (LHS, RHS)]
     own = [_own_axes(x, first, each) for each, x in enumerate(operands)]
     # Scores that were broadcast would need queries that the first dot does not have.
-    is_whole = set(flattened(scores.view)) == {*flattened(result), position} - {*value_depths}
-    if (position,) not in own or not is_whole:
+    is_whole = set(flattened(view)) == {*flattened(result.view), position} - {result_depth}
+    sink_axes = flattened(softmax.sink.view) if softmax.sink else ()
+    if (position,) not in own or not is_whole or result_depth in sink_axes:
         return None
     key, query = operands if own[LHS] == (position,) else operands[::-1]
-    key, value = origin(makers, key), origin(makers, value)
-    if position not in flattened(key.view) or position not in flattened(value.view):
+    key = origin(makers, key)
+    value, value_depth, start = _whole_vectors(makers, origin(makers, value), result_depth, key)
+    if not {position, depth} <= {*flattened(key.view)}:
         return None
-    if depth not in flattened(key.view) or value_depths[0] not in flattened(value.view):
+    if not {position, value_depth} <= {*flattened(value.view)}:
         return None
-    axes = position, depth, value_depths[0]
-    dots = scores.dot, dot
-    return Pattern(makers, dots, query, key, value, scores.edits, result, *axes, zeroes)
+    return Pattern(
+        makers=makers,
+        dots=(scorer, dot),
+        last=last,
+        query=query,
+        key=key,
+        value=value,
+        pagings=_pagings(makers, position, (key, depth), (value, value_depth)),
+        edits=edits,
+        sink=softmax.sink,
+        zeroes_empty_rows=softmax.zeroes_empty_rows,
+        result=result.view,
+        position=position,
+        depth=depth,
+        value_depth=value_depth,
+        result_depth=result_depth,
+        result_start=start,
+    )
 
 
-@dataclass(frozen=True)
-class _Reader:
-    sides: SideReader
+def _whole_vectors(makers: Makers, value: Seen, depth: Axis, key: Seen) -> tuple[Seen, Axis, int]:
+    """The keys, their depth and where the values start in it, if the values are a slice of them."""
+    node = makers.get(value.var)
+    if node and node.name == "slice" and not is_strided(node) and (depth,) in value.view:
+        axis, source = value.view.index((depth,)), node.inputs[0]
+        longer = Axis(source.shape[axis], may_split=False)
+        if source.shape == replaced(value.var.shape, axis, longer.size):
+            whole = origin(makers, Seen(source, replaced(value.view, axis, (longer,))))
+            if whole.var is key.var:
+                return whole, longer, node.params["start_indices"][axis]
+    return value, depth, 0
 
-    def _made_by(self, seen: Seen, *names: str) -> tuple[Node | None, Seen]:
-        seen = origin(self.sides.makers, seen)
-        node = self.sides.makers.get(seen.var)
-        return (node if node is not None and node.name in names else None), seen
 
-    def softmax(self, weights: Seen) -> tuple[Scores | None, bool]:
-        """The scores behind exp(x - max(x)) / sum, and whether a row with no key gives zeros."""
-        weights, final_mask = self._unmasked(weights)
-        division, weights = self._made_by(weights, "div")
-        if division is None:
-            return None, False
-        exp, powers = self._made_by(weights.input(division, 0), "exp")
-        summed = self._reduced(weights.input(division, 1), "reduce_sum")
-        if exp is None or summed is None:
-            return None, False
-        summed, sum_mask = self._unmasked(summed)
-        scores = self._shifted(powers.input(exp, 0))
-        if scores is None or origin(self.sides.makers, summed).key() != powers.key():
-            return None, False
-        if final_mask is None and sum_mask is None:
-            return scores, False
-        # The masks only zero weights that are zero already, and those of a row with no key.
-        if any(edit.side is not None and "scale" not in edit.op for edit in scores.edits[:-1]):
-            # Such a row could not be told from one that another mask has emptied, which is NaN.
-            return None, False
-        last = key_of(scores.edits[-1:])
-        masks = [(Edit("where", mask, -math.inf),) for mask in (final_mask, sum_mask or final_mask)]
-        return (scores if all(key_of(each) == last for each in masks) else None), True
-
-    def _shifted(self, seen: Seen, shifts: int = _MAX_SHIFTS) -> Scores | None:
-        """The x of x - max(x). Some code subtracts that before a softmax that does so again."""
-        difference, shifted = self._made_by(seen, "sub")
-        if difference is None or not shifts:
+def _pagings(
+    makers: Makers, position: Axis, *vectors: tuple[Seen, Axis]
+) -> tuple[Paging, Paging] | None:
+    found = []
+    for seen, depth in vectors:
+        paging = find_paging(makers, seen, position)
+        if paging is None or depth not in flattened(paging.pool.view):
             return None
-        greatest = self._reduced(self._floored(shifted.input(difference, 1)), "reduce_max")
-        if greatest is None:
-            return None
-        inputs = shifted.input(difference, 0), greatest
-        scores, same = (
-            self._shifted(x, shifts - 1) or self._scores(x, Allowance(_MAX_STEPS)) for x in inputs
-        )
-        return scores if scores and same and scores.key() == same.key() else None
-
-    def _unmasked(self, seen: Seen) -> tuple[Seen, Any]:
-        """What `where(mask, x, 0)` keeps, and the mask."""
-        select, selected = self._made_by(seen, "select_n")
-        for kept, edit in self._selections(select, selected) if select else ():
-            if edit.constant == 0:
-                return kept, edit.side
-        return seen, None
-
-    def _floored(self, seen: Seen) -> Seen:
-        """A maximum's `initial` of minus infinity does nothing."""
-        node, floored = self._made_by(seen, "max")
-        for i in (0, 1) if node else ():
-            if node and self._constant(floored.input(node, i)) == -math.inf:
-                return floored.input(node, 1 - i)
-        return seen
-
-    def _reduced(self, seen: Seen, name: str) -> Seen | None:
-        """The input of a reduction over the positions."""
-        node, result = self._made_by(seen, name)
-        if node is None or len(node.params["axes"]) != 1:
-            return None
-        (axis,), position = node.params["axes"], self.sides.position
-        if node.inputs[0].shape[axis] != position.size or position in flattened(result.view):
-            return None
-        return Seen(node.inputs[0], inserted(result.view, axis, (position,)))
-
-    def _constant(self, seen: Seen) -> float | None:
-        side = self.sides.read(seen)
-        is_constant = isinstance(side, Choice) and side.is_constant()
-        return float(side.if_true) if isinstance(side, Choice) and is_constant else None
-
-    def _scores(self, given: Seen, steps: Allowance) -> Scores | None:
-        node, seen = self._made_by(
-            given, "dot_general", "mul", "div", "tanh", "add", "sub", "select_n"
-        )
-        if node is None or not is_wide(seen.var.dtype) or not steps.take():
-            return None
-        if self.sides.position not in flattened(seen.view):
-            return None
-        if node.name == "dot_general":
-            return Scores(node, seen.view)
-        if node.name == "select_n":
-            for kept, edit in self._selections(node, seen):
-                if scores := self._scores(kept, steps):
-                    return scores.then(edit)
-            return None
-        for i in (0, 1) if node.name in ("mul", "add") else (0,):
-            if scores := self._scores(seen.input(node, i), steps):
-                if node.name == "tanh":
-                    return scores.then(Edit("tanh"))
-                side = seen.input(node, 1 - i)
-                if node.name in ("mul", "div"):
-                    return self._scaled(scores, side, divides=node.name == "div")
-                added = self._added(side, node.name == "sub", Allowance(_MAX_SUMS))
-                # In f16 an added mask swallows the scores, which decides a row that sees no key.
-                return scores.then(*added, *[Edit("round_f16")] * (seen.var.dtype == F16))
-        return None
-
-    def _selections(self, node: Node, seen: Seen) -> list[tuple[Seen, Edit]]:
-        """Each way to read a select as `where(mask, kept, constant)`."""
-        which = self.sides.read(seen.input(node, 0))
-        if len(node.inputs) != 3 or not isinstance(which, Choice) or which.is_constant():
-            return []
-        if node.inputs[0].dtype != bool:
-            return []
-        found = []
-        for kept_if, kept, other in (True, 2, 1), (False, 1, 2):
-            fill = self._constant(seen.input(node, other))
-            if fill is not None and not math.isnan(fill):
-                mask = which.chooses(bool(which.if_true) == kept_if)
-                found.append((seen.input(node, kept), Edit("where", mask, fill)))
-        return found
-
-    def _scaled(self, scores: Scores, side: Seen, divides: bool) -> Scores | None:
-        is_leading = all(edit.op in ("mul", "scale", "unscale") for edit in scores.edits)
-        if factor := self._constant(side):
-            factor = 1 / factor if divides else factor
-            is_plain = math.isfinite(factor) and (factor > 0 or is_leading)
-            return scores.then(Edit("mul", constant=factor)) if is_plain else None
-        side = origin(self.sides.makers, side)
-        if not is_leading or self.sides.position in flattened(side.view):
-            return None
-        return scores.then(Edit("unscale" if divides else "scale", side))
-
-    def _added(self, given: Seen, subtracts: bool, sums: Allowance) -> list[Edit]:
-        side = self.sides.read(given)
-        if isinstance(side, Choice) and not side.is_constant():
-            for kept_if in True, False:
-                kept, other = (side.if_true, side.if_false)[:: 1 if kept_if else -1]
-                if kept == 0:
-                    penalty = -float(other) if subtracts else float(other)
-                    return [Edit("penalty", side.chooses(kept_if), penalty)]
-        node, seen = self._made_by(given, "add")
-        # Two masks that were added to each other are each smaller than their sum.
-        parts = [seen.input(node, i) for i in (0, 1)] if node and sums.take() else []
-        terms = [self._added(part, subtracts, sums) for part in parts]
-        if any(edit.op == "penalty" for term in terms for edit in term):
-            return [*terms[0], *terms[1]]
-        return [Edit("subtract" if subtracts else "add", seen)]
+        found.append(paging)
+    return found[0], found[1]

@@ -91,6 +91,10 @@ class Seen(NamedTuple):
         return x.reshape(tuple(axis.size if axis in own else 1 for axis in order))
 
 
+def is_strided(cut: Node) -> bool:
+    return any(stride != 1 for stride in cut.params["strides"] or ())
+
+
 def origin(makers: Makers, seen: Seen, *, through_casts: bool = True) -> Seen:
     """The earliest variable that has the same elements. Roundings to bf16 and f16 are dropped."""
     while (node := makers.get(seen.var)) is not None:

@@ -1,20 +1,35 @@
 """Which steps leave a cache a cache: writes of whole vectors, and moves that keep them whole."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 from jax_fp8._src.core import compat
 from jax_fp8._src.core.blocks import removed
 from jax_fp8._src.core.formats import is_wide
-from jax_fp8._src.core.primitive_moves import MOVEMENTS, data_count, move_lineage
+from jax_fp8._src.core.primitive_moves import MOVEMENTS, RESHAPES, data_count, move_lineage
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.windows import is_write, window_shape
 from jax_fp8._src.primitives.cache_form import CacheForm
 
 
+def form_of_stand_in(dequantize: Node) -> CacheForm | None:
+    axis = dequantize.params["op"].cache_axis
+    if axis is None:
+        return None
+    return CacheForm(axis, dequantize.params["tree"].unflatten(dequantize.inputs).format)
+
+
 def form_after(
-    node: Node, forms: Sequence[CacheForm | None], zeros: Sequence[bool], output: Var
+    node: Node,
+    forms: Sequence[CacheForm | None],
+    zeros: Sequence[bool],
+    repeated: Sequence[int],
+    output: Var,
 ) -> CacheForm | None:
-    """For each of the node's inputs, `forms` has its form as a cache, and `zeros` if it is zero."""
+    """For each of the node's inputs, `forms` has its form as a cache, and `zeros` if it is zero.
+
+    A mask, which is the first input, is known not to vary along the `repeated` axes.
+    """
     if not is_wide(output.dtype):
         return None
     if is_write(node) or (node.name == "pad" and zeros[1]):
@@ -24,14 +39,17 @@ def form_after(
         return form if is_whole else None
     if node.name == "select_n":
         kept = {form for form, is_zero in zip(forms[1:], zeros[1:], strict=True) if not is_zero}
-        return kept.pop() if len(kept) == 1 else None
+        caches = list(filter(None, kept))
+        # A mask that takes whole vectors from a wide array writes them.
+        takes_vectors = len(caches) == 1 and len(forms) == 3 and caches[0].axis in repeated
+        return caches[0] if len(caches) == 1 and (len(kept) == 1 or takes_vectors) else None
     if node.name not in MOVEMENTS:
         return None
     data = zip(node.inputs[: data_count(node.eqn)], forms, strict=False)
-    return next((_moved(node, var, form, output) for var, form in data if form), None)
+    return next((moved(node, var, form, output) for var, form in data if form), None)
 
 
-def _moved(node: Node, source: Var, form: CacheForm, output: Var) -> CacheForm | None:
+def moved(node: Node, source: Var, form: CacheForm, output: Var) -> CacheForm | None:
     marked = tuple(frozenset([axis]) for axis in range(len(source.shape)))
     lineage = move_lineage(node.eqn, marked)
     places = [axis for axis, origins in enumerate(lineage) if form.axis in origins]
@@ -51,7 +69,9 @@ def form_across(form: CacheForm | None, outer: Var, inner: Var) -> CacheForm | N
     return form.along(axis) if is_whole else None
 
 
-def takes_positions(source: Var, before: CacheForm, output: Var, after: CacheForm) -> bool:
-    """Whether a step shortens a cache's longest axis, as a look at some of its tokens does."""
+def growth(node: Node, source: Var, before: CacheForm, output: Var, after: CacheForm) -> Fraction:
+    """Of a cache's positions through a step. They are taken to be its longest axis."""
     old, new = removed(source.shape, before.axis), removed(output.shape, after.axis)
-    return not compat.is_symbolic(old, new) and max(new, default=1) < max(old, default=1)
+    if node.name in RESHAPES or compat.is_symbolic(old, new):
+        return Fraction(1)
+    return Fraction(max(new, default=1), max((*old, 1)))

@@ -1,9 +1,11 @@
 """Where each variable of a graph comes from. This pass traces nothing, and precedes the walk."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from jax_fp8._src.analysis import cache_flow
+from jax_fp8._src.core.blocks import other_axes
 from jax_fp8._src.core.formats import BOOL, FLOATS, is_floating, is_fp8, is_one_of
 from jax_fp8._src.core.primitive_moves import RESHAPES
 from jax_fp8._src.ir.graph import Body, Graph, Node, Var, is_zero_literal
@@ -36,10 +38,17 @@ class Provenance(NamedTuple):
     is_tangent: bool = False
     # It is a cache, after any writes and moves, and stays FP8 through loops and as a result.
     cache: CacheForm | None = None
-    # It is only some of that cache's positions, which nobody minds widening.
-    is_excerpt: bool = False
+    # How many of that cache's positions it has, as a share.
+    positions: Fraction = Fraction(1)
     # It is a constant zero, at most cast or moved.
     is_zero: bool = False
+    # It is a mask that was broadcast along these axes.
+    repeated: tuple[int, ...] = ()
+
+    @property
+    def is_excerpt(self) -> bool:
+        """Whether it is only some of a cache's positions, which nobody minds widening."""
+        return self.positions < 1
 
     @property
     def is_fp8_weight(self) -> bool:
@@ -90,11 +99,11 @@ class _Flow(Transfer[Provenance]):
         # A carry enters as an array or a cache. Any other input may enter as FP8 data and a scale.
         if index in body.carried and form is None:
             outer = _as_array(node, outer, is_fp8(var.dtype))
-        return outer._replace(from_product=False, is_input=True, cache=form)
+        return outer._replace(from_product=False, is_input=True, cache=form, repeated=())
 
     def join(self, node: Node, first: Provenance, second: Provenance) -> Provenance:
         if first.cache is not None and first.cache == second.cache:
-            return first._replace(is_excerpt=first.is_excerpt and second.is_excerpt)
+            return first if second.is_excerpt else first._replace(positions=Fraction(1))
         # Of what crosses a body's edge, only a cache is FP8 without having that dtype.
         holds_codes = first.from_fp8 and first.cache is None
         a, b = (_as_array(node, each, holds_codes) for each in (first, second))
@@ -109,7 +118,7 @@ class _Flow(Transfer[Provenance]):
         form = cache_flow.form_across(inner.cache, body.graph.outputs[index], var)
         if form is None:
             return _as_array(node, inner, is_fp8(var.dtype))
-        return Provenance(from_fp8=True, cache=form, is_excerpt=inner.is_excerpt)
+        return Provenance(from_fp8=True, cache=form, positions=inner.positions)
 
 
 def _as_array(node: Node, value: Provenance, holds_codes: bool) -> Provenance:
@@ -129,12 +138,14 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
         has_cache |= each.cache is not None
         lost_at = lost_at or each.lost_at
 
-    if node.name == "fp8_dequantize" and node.params["op"].cache_axis is not None:
-        operand = node.params["tree"].unflatten(node.inputs)
-        form = CacheForm(node.params["op"].cache_axis, operand.format)
+    if node.name == "fp8_dequantize" and (form := cache_flow.form_of_stand_in(node)):
         return Provenance(from_fp8=True, is_tangent=is_tangent, cache=None if is_tangent else form)
     if has_cache and not is_tangent and (cache := _of_cache(node, inputs, output)):
         return cache
+    if node.name == "broadcast_in_dim" and output.dtype == BOOL:
+        own = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
+        varying = [axis for axis, size in own if size != 1]
+        return Provenance(repeated=other_axes(len(output.shape), varying))
     folds = node.name in FOLDS
     from_fp8 = is_fp8(output.dtype) or node.name == "fp8_dequantize" or (folds and is_fed)
     from_product = _continues_product(node, inputs, output)
@@ -152,15 +163,17 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
 
 def _of_cache(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance | None:
     forms, zeros = [each.cache for each in inputs], [each.is_zero for each in inputs]
-    form = cache_flow.form_after(node, forms, zeros, output)
+    is_scalar_mask = node.inputs[0].dtype == BOOL and not node.inputs[0].shape
+    repeated = range(len(output.shape)) if is_scalar_mask else inputs[0].repeated
+    form = cache_flow.form_after(node, forms, zeros, repeated, output)
     if form is None:
         return None
-    is_excerpt = all(
-        each.is_excerpt or cache_flow.takes_positions(var, each.cache, output, form)
+    positions = max(
+        each.positions * cache_flow.growth(node, var, each.cache, output, form)
         for each, var in zip(inputs, node.inputs, strict=True)
         if each.cache
     )
-    return Provenance(from_fp8=True, cache=form, is_excerpt=is_excerpt)
+    return Provenance(from_fp8=True, cache=form, positions=positions)
 
 
 def _continues_product(node: Node, inputs: Sequence[Provenance], output: Var) -> bool:

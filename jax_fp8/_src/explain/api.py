@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
+from jax_fp8._src.analysis.fp8_flow import find_provenances
 from jax_fp8._src.analysis.roles import Roles
 from jax_fp8._src.core.recipes import Recipe
 from jax_fp8._src.cuda_tuning import forecast
 from jax_fp8._src.explain import inventory, runners
+from jax_fp8._src.explain.copies import find_copies
 from jax_fp8._src.explain.report import Report
 from jax_fp8._src.ir.arguments import arguments_of
 from jax_fp8._src.ir.program import Program
@@ -55,6 +57,8 @@ def explain(
             tuple(heavy),
             has_while,
             described.name if described else None,
+            tuple(ledger.unfused_attention),
+            tuple(find_copies(graph, find_provenances(graph, 0))),
         )
 
     return explained

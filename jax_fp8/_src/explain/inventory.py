@@ -15,7 +15,9 @@ from jax_fp8._src.rewrite.accounting import CLOSED_OVER
 from jax_fp8._src.rewrite.settings import Settings
 
 _NOT_QUANTIZED = "it was not quantized; see quantize_params"
-_TABLE = "it is only looked up; to save memory, give quantize_params lookup_tables=True"
+_LOOKED_UP = "it is only looked up"
+_TABLE = f"{_LOOKED_UP}; to save memory, give quantize_params lookup_tables=True"
+_NOT_TAKEN = "the recipe takes none of its dots; each says why"
 _FILTER = "it is a convolution's, and those have no FP8 kernel"
 _CAST = "it is held wide, and quantized on every call"
 # How much work these are depends on the library that runs them.
@@ -45,11 +47,14 @@ def _why_wide(settings: Settings, roles: Roles, source: Source, uses: Uses) -> s
     if is_fp8(source.dtype):
         return ""
     if not dots:
-        return _FILTER if uses.convolutions else _TABLE
+        return _FILTER if uses.convolutions else _LOOKED_UP if settings.recipe else _TABLE
     if any(_is_cast(settings, use) for use in dots):
-        return _CAST
+        # Training must keep its weights wide between steps.
+        return "" if settings.recipe else _CAST
     if reason := roles.reasons[source]:
         return reason
+    if settings.recipe:
+        return _NOT_TAKEN
     if source.is_constant:
         return CLOSED_OVER
     if not is_wide(source.dtype):

@@ -8,12 +8,16 @@ from typing import Any, TypeVar
 
 from jax_fp8._src.core.tables import Row, Table, as_html, as_text
 from jax_fp8._src.cuda_tuning.forecast import is_on_fp8_cores
-from jax_fp8._src.rewrite.ledger import DotReport, Widening, place_of
+from jax_fp8._src.ir.arguments import counted_size
+from jax_fp8._src.rewrite.ledger import DotReport, UnfusedAttention, Widening, place_of
 
 
 @dataclass(frozen=True)
 class WeightReport:
-    """An operand of products, or a table. `reason` says why it is wide, and is empty for FP8."""
+    """An operand of products, or a table.
+
+    `reason` says why it is wide. It is empty for FP8, and for a weight that the recipe quantizes.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -31,6 +35,18 @@ class HeavyStep:
     multiply_adds: int | None
 
 
+@dataclass(frozen=True)
+class CacheCopy:
+    """A step that copies a whole cache, in FP8."""
+
+    source: str
+    shape: tuple[int, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{place_of(self.source)} copies all of {list(self.shape)}: {self.reason}"
+
+
 T = TypeVar("T", DotReport, WeightReport)
 
 
@@ -44,10 +60,16 @@ class Report:
     has_while: bool = False
     # The GPU that it describes, if any.
     device: str | None = None
+    unfused_attention: tuple[UnfusedAttention, ...] = ()
+    copies: tuple[CacheCopy, ...] = ()
 
     @property
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
+
+    @property
+    def parameters(self) -> int:
+        return sum(counted_size(weight.shape) for weight in self.weights)
 
     @property
     def multiply_adds(self) -> int:
@@ -56,9 +78,9 @@ class Report:
 
     @property
     def fp8_share(self) -> float:
-        """Of the weights' bytes."""
-        in_fp8 = sum(weight.nbytes for weight in self.weights if not weight.reason)
-        return in_fp8 / max(self.weight_bytes, 1)
+        """Of the parameters."""
+        in_fp8 = sum(counted_size(weight.shape) for weight in self.weights if not weight.reason)
+        return in_fp8 / max(self.parameters, 1)
 
     @property
     def kernel_share(self) -> float:
@@ -75,7 +97,9 @@ class Report:
 
     def _totals(self) -> list[str]:
         fused = [dot for dot in self.dots if dot.fused]
-        count = _count(self.multiply_adds).replace(" ", "")
+        parameters, count = (
+            _count(n).replace(" ", "") for n in (self.parameters, self.multiply_adds)
+        )
         work = f"{_percent(self.kernel_share)} of {count} multiply-adds are on the kernels"
         if any(dot.kernel is None for dot in fused):
             in_xla = self._share_of(dot for dot in fused if dot.kernel is None)
@@ -83,10 +107,11 @@ class Report:
         if self.has_while:
             work += ", counting each while loop as one step"
         return [
-            f"{_percent(self.fp8_share)} of {_count(self.weight_bytes)}B of weights are in FP8",
+            f"{_percent(self.fp8_share)} of {parameters} parameters are in FP8",
             work,
             *([self._on_gpu()] if self.device else []),
-            f"{len(fused)} of {len(self.dots)} dots fused",
+            f"{len(fused)} of {len(self.dots)} dots fused"
+            + (", but not all attention" if self.unfused_attention else ""),
         ]
 
     def _on_gpu(self) -> str:
@@ -143,9 +168,9 @@ class Report:
         return Table(("#", "left to XLA", "at", "work"), rows)
 
     def _page(self) -> list[str | Table]:
-        widenings = map(str, dict.fromkeys(self.widenings))
+        costs = dict.fromkeys(map(str, (*self.unfused_attention, *self.widenings, *self.copies)))
         tables = self._dot_table(), self._weight_table(), self._heavy_table()
-        return [*self._totals(), *tables, *widenings]
+        return [*self._totals(), *tables, *costs]
 
     def __repr__(self) -> str:
         return as_text(self._page())

@@ -17,6 +17,7 @@ from jax_fp8._src.core import compat, jax_internals
 from jax_fp8._src.core.blocks import Shape
 from jax_fp8._src.core.formats import WIDE, is_one_of
 from jax_fp8._src.ir.equations import inner_equations
+from jax_fp8._src.ir.sources import users_line
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES, WRITES
 
 _NUMBERS = (*WIDE, *map(np.dtype, (np.int32, np.int64, np.float64)))
@@ -58,7 +59,7 @@ class Node:
     outputs: list[Var]
     name_stack: Any
     bodies: Sequence[Body] = ()
-    # The call that it was inlined from, and the one around that.
+    # The call or the loop that it lies in, and the one around that.
     callers: tuple[Any, ...] = ()
     # For a call that is kept whole for its derivative rule: its function, once that is asked for.
     definition: Sequence[Body] | None = None
@@ -88,10 +89,13 @@ class Node:
         return any(compat.defers_sums(getattr(var.aval, "sharding", None)) for var in variables)
 
     @property
+    def source_infos(self) -> list[Any]:
+        return [eqn.source_info for eqn in (self.eqn, *self.callers)]
+
+    @property
     def source(self) -> str:
         """An equation inside one of JAX's own jitted functions has the line that called that."""
-        lines = (source_info_util.summarize(eqn.source_info) for eqn in (self.eqn, *self.callers))
-        return next(filter(None, lines), "")
+        return users_line(self.source_infos)
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -160,7 +164,14 @@ def _forwarded(node: Node, output: int) -> Var | None:
 
 
 class Graph:
-    def __init__(self, jaxpr: Any, name_stack: Any = None, *, keeps_derivatives: bool) -> None:
+    def __init__(
+        self,
+        jaxpr: Any,
+        name_stack: Any = None,
+        callers: tuple[Any, ...] = (),
+        *,
+        keeps_derivatives: bool,
+    ) -> None:
         """Unless it `keeps_derivatives`, calls with derivative rules of their own are inlined."""
         self._keeps_derivatives = keeps_derivatives
         self.nodes: list[Node] = []
@@ -169,7 +180,7 @@ class Graph:
         self.constants: dict[Var, Any] = {}
         self._added: dict[Any, list[Var]] = {}
         names = source_info_util.new_name_stack() if name_stack is None else name_stack
-        self.outputs = self._add(jaxpr, self.inputs, names)
+        self.outputs = self._add(jaxpr, self.inputs, names, callers)
         self.replace_nodes({})
 
     def _constant(self, aval: Any, value: Any) -> Var:
@@ -219,7 +230,7 @@ class Graph:
             inner = names.extend(eqn.params["name"]) if name == "jit" else names
             return self._add(callee, inputs, inner, (eqn, *callers))
         outputs = [Var(var.aval) for var in eqn.outvars]
-        node = Node(eqn, name, inputs, outputs, names, self._bodies(eqn), callers)
+        node = Node(eqn, name, inputs, outputs, names, self._bodies(eqn, (eqn, *callers)), callers)
         self.nodes.append(node)
         if not node.bodies:
             return outputs
@@ -246,34 +257,39 @@ class Graph:
             and any(map(jax_internals.holds_backward_rule, inner_equations(eqn)))
         )
 
-    def _bodies(self, eqn: Any) -> list[Body]:
+    def _bodies(self, eqn: Any, callers: tuple[Any, ...]) -> list[Body]:
         name, params, count = eqn.primitive.name, eqn.params, len(eqn.invars)
         if name == "scan":
             constants, carries = compat.scan_counts(eqn)
             end = constants + carries
-            graph = self._graph(params["jaxpr"])
+            graph = self._graph(params["jaxpr"], callers)
             return [Body(graph, range(count), range(constants, end), range(end, count))]
         if name == "while":
-            return self._while_bodies(params, count)
+            return self._while_bodies(params, count, callers)
         if name == "cond":
-            return [Body(self._graph(branch), range(1, count)) for branch in params["branches"]]
+            return [
+                Body(self._graph(branch, callers), range(1, count)) for branch in params["branches"]
+            ]
         if name in ("remat2", "jit", "shard_map"):
-            return [Body(self._graph(params["jaxpr"]), range(count))]
+            return [Body(self._graph(params["jaxpr"], callers), range(count))]
         return []
 
-    def _while_bodies(self, params: dict[str, Any], count: int) -> list[Body]:
+    def _while_bodies(
+        self, params: dict[str, Any], count: int, callers: tuple[Any, ...]
+    ) -> list[Body]:
         """The inputs are the predicate's constants, the body's constants, and the carry."""
         first = params["cond_nconsts"]
         last = first + params["body_nconsts"]
         bodies = []
         for part, constants in ("cond", range(first)), ("body", range(first, last)):
             args = (*constants, *range(last, count))
-            graph, carried = self._graph(params[f"{part}_jaxpr"]), range(len(constants), len(args))
+            graph = self._graph(params[f"{part}_jaxpr"], callers)
+            carried = range(len(constants), len(args))
             bodies.append(Body(graph, args, carried, gives_results=part == "body"))
         return bodies
 
-    def _graph(self, jaxpr: Any) -> "Graph":
-        return Graph(jaxpr, keeps_derivatives=self._keeps_derivatives)
+    def _graph(self, jaxpr: Any, callers: tuple[Any, ...]) -> "Graph":
+        return Graph(jaxpr, None, callers, keeps_derivatives=self._keeps_derivatives)
 
     def add_function(self, node: Node, function: Any, inputs: Sequence[Var]) -> list[Var]:
         """Appends the steps of a JAX function, under the node's name and source line."""

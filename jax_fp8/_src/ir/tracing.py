@@ -16,6 +16,7 @@ from jax_fp8._src.array.fp8_array import (
     held_by,
     is_fp8_array,
     stand_in,
+    to_operand,
 )
 from jax_fp8._src.array.held import Held
 from jax_fp8._src.core import compat
@@ -24,7 +25,7 @@ from jax_fp8._src.core.stand_ins import standing_in
 from jax_fp8._src.ir import state
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.state import Returned
-from jax_fp8._src.ir.unchanged import first_equals
+from jax_fp8._src.ir.unchanged import are_zeros, first_equals, paired_by_type
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _CLOSED_OVER = (
@@ -48,8 +49,20 @@ class _Output(NamedTuple):
     position: int
 
 
+class _Emptied(NamedTuple):
+    """Stands for zeros in the form of this cache."""
+
+    cache: Any
+
+    def operand(self) -> Operand:
+        form, x = cache_form(self.cache), to_operand(self.cache)
+        assert form is not None
+        return form.typed_as(form.zeros(x.shape, x.dtype, x.offset), x.aval())
+
+
 def _filled(leaves: Iterable[Any], outputs: Sequence[Any]) -> list[Any]:
     found = [outputs[x.position] if isinstance(x, _Output) else x for x in leaves]
+    found = [x.operand() if isinstance(x, _Emptied) else x for x in found]
     return [
         from_operand(x, has_block=True, is_cache=True) if isinstance(x, Operand) else x
         for x in found
@@ -184,6 +197,7 @@ class _Tracing:
         traced.jaxpr = jax.make_jaxpr(self._call)(traced.held)
         if self.replacements or self.stand_ins:
             self._drop_unchanged()
+        self._keep_emptied_caches()
         for each in traced.changed:
             state.refuse_shared_variables(each.original, each.new_arrays, self.arguments)
         return traced
@@ -250,6 +264,25 @@ class _Tracing:
         is_returned = Returned.IN_ITS_OBJECT in new_arrays.values()
         is_returned |= any(each is copy for each in holders)
         return _Changed(original, tree, leaves, new_arrays, is_returned)
+
+    def _keep_emptied_caches(self) -> None:
+        """`zeros_like` keeps no link to its array, so a cache is known by its place."""
+        traced = self.traced
+        caches = [x for x in traced.inputs.values() if is_fp8_array(x) and cache_form(x)]
+        if not caches:
+            return
+        jaxpr, leaves = compat.open_jaxpr(traced.jaxpr)[0], traced.result_leaves
+        places = [i for i, x in enumerate(leaves) if isinstance(x, _Output) or is_fp8_array(x)]
+        results = [
+            jaxpr.outvars[x.position].aval if isinstance(x := leaves[i], _Output) else x
+            for i in places
+        ]
+        paired = dict(zip(places, paired_by_type(results, caches), strict=True))
+        tried = [i for i in places if paired[i] is not None and isinstance(leaves[i], _Output)]
+        zeros = are_zeros(Graph(traced.jaxpr, keeps_derivatives=False)) if tried else []
+        for i in tried:
+            if zeros[leaves[i].position]:
+                leaves[i] = _Emptied(paired[i])
 
     def _drop_unchanged(self) -> None:
         """A result that only equals an Fp8Array, or a variable's old value, is that very object."""

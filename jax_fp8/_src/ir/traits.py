@@ -72,7 +72,7 @@ _ROWS = {
     "scatter-sub scatter-mul scatter-min scatter-max": Trait.UPDATES,
     "dot_general ragged_dot_general scaled_dot scaled_matmul_wrapper": Trait.DOT | Trait.PRODUCT,
     "fp8_dot fp8_gemm": Trait.DOT | Trait.PRODUCT,
-    "conv_general_dilated fp8_attention": Trait.PRODUCT,
+    "conv_general_dilated fp8_attention fp8_paged_attention": Trait.PRODUCT,
     "custom_jvp_call custom_vjp_call call_hi_primitive": Trait.CUSTOM_DERIVATIVE,
 }
 

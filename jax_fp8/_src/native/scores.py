@@ -12,6 +12,10 @@ from jax import Array, lax
 from jax_fp8._src.core.formats import F32
 from jax_fp8._src.native import targets
 
+# A mask's fill below this hides its key whatever is added to the scores. f32 cannot hold scores of
+# that size to the nearest unit, so no model that works has them.
+FAR_BELOW_ANY_SCORE = -1e8
+
 _CONDITIONS: dict[str, Callable[..., Array]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -69,6 +73,8 @@ class ScoreProgram:
                 scores = jnp.tanh(scores)
             elif op == "round_f16":
                 scores = lax.reduce_precision(scores, 5, 10)
+            elif op in ("min", "max"):
+                scores = (jnp.minimum if op == "min" else jnp.maximum)(scores, number)
             elif op == "add":
                 scores = scores + side
             elif op == "where":

@@ -47,6 +47,10 @@ class AttentionArgs(NamedTuple):
     biases: tuple[Array, ...] = ()  # Then the position.
     masks: tuple[Array, ...] = ()  # Likewise, in bool or int32.
 
+    @property
+    def length(self) -> int:
+        return self.key.shape[POSITION]
+
 
 @dataclass(frozen=True)
 class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
@@ -149,8 +153,11 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
         return [] if has_empty_vectors else super().callers(platform, args)
 
     def call(self, args: AttentionArgs) -> Call:
-        roles: list[tuple[str, Any]] = [("query", args.query)]
-        attributes = self.scores.attributes()
+        return self._call(args)
+
+    def _call(self, args: Any, more: Sequence[tuple[str, Array]] = (), **attributes: Any) -> Call:
+        roles: list[tuple[str, Any]] = [("query", args.query), *more]
+        attributes |= self.scores.attributes()
         for name, given in ("key", args.key), ("value", args.value):
             # XLA may copy an FP8 or bf16 array to give it an axis of size 1, but not to drop one.
             kept = [axis for axis, size in enumerate(given.shape) if size != 1] or [0]

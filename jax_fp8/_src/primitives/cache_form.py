@@ -39,11 +39,16 @@ class CacheForm:
         x = Operand.of(vectors).replace(block=self.block(vectors.ndim))
         return quantize_around(op, x, offset)
 
+    def repeating(self, vectors: Array, shape: Shape, offset: Array | None) -> Operand:
+        """These, broadcast, with no wide array of that shape."""
+        few = jnp.broadcast_shapes(vectors.shape, () if offset is None else offset.shape)
+        whole = jnp.broadcast_to(vectors, replaced(few, self.axis, shape[self.axis]))
+        centred = self.quantize(whole, offset).centred()
+        return self.holding(Broadcast(shape).operand(centred).replace(offset=offset))
+
     def zeros(self, shape: Shape, dtype: np.dtype, offset: Array | None) -> Operand:
-        """With no wide array of this shape. Around an offset they are rounded, as any vector is."""
-        few = (1,) * len(shape) if offset is None else offset.shape
-        vectors = jnp.zeros(replaced(few, self.axis, shape[self.axis]), dtype)
-        return self.holding(Broadcast(shape).operand(self.quantize(vectors, offset)))
+        """Around an offset they are rounded, as any vector is."""
+        return self.repeating(jnp.zeros((1,) * len(shape), dtype), shape, offset)
 
     def around(self, x: Operand, offset: Array | None) -> Operand:
         """A cache under another offset. Only vectors whose offset changes are rounded again."""

@@ -44,7 +44,7 @@ def _factor(scores: ScoreProgram) -> float | None:
     """What the steps multiply the scores by, if they only do that, add to them and hide them."""
     factor = 1.0
     for op, _, constant in reversed(scores.steps):
-        if op in ("tanh", "round_f16"):
+        if op in ("tanh", "round_f16", "min", "max"):
             return None
         if op == "mul":
             factor *= constant or 0

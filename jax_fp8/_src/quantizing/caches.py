@@ -22,6 +22,7 @@ from jax_fp8._src.ops.sharding import shardings
 from jax_fp8._src.primitives.cache_form import CacheForm
 from jax_fp8._src.quantizing.key_offsets import Keys, find_offsets
 from jax_fp8._src.quantizing.running import trace_to_repeat
+from jax_fp8._src.rewrite.respelling.respell import respell
 
 _NEEDS_THE_STEP = (
     "quantize_cache needs one step of the model, to find its keys and values: call "
@@ -90,7 +91,8 @@ def quantize_cache_like(cache: Any, like: Any) -> Any:
             if offset is not None and offset.shape[axis] not in (1, size):
                 first = lax.slice_in_dim(_unsplit(offset), 0, 1, axis=axis)
                 offset = jnp.broadcast_to(first, replaced(offset.shape, axis, size))
-        return _as_seen(_converted(leaf, form, offset))
+        # Donating either cache must not delete the other's offset.
+        return _as_seen(_converted(leaf, form, None if offset is None else jnp.copy(offset)))
 
     return jax.tree.map_with_path(convert, like, cache, is_leaf=is_fp8_array)
 
@@ -102,14 +104,17 @@ def _by_step(
     leaves, first = [leaf for _, leaf in pairs], _first_position(cache, (args, kwargs))
     traced = trace_to_repeat(fn, args, kwargs)
     graph = Graph(traced.jaxpr, keeps_derivatives=False)
-    program = Program(graph, arguments_of(traced, args, kwargs))
+    sources = arguments_of(traced, args, kwargs)
     # For each of the graph's inputs that is an array of the cache, its place among the leaves.
     places = {
         var: source.position - first
-        for var, source in program.sources.items()
-        if source.position is not None and 0 <= source.position - first < len(leaves)
+        for var, source in zip(graph.inputs, sources, strict=True)
+        if source and source.position is not None and 0 <= source.position - first < len(leaves)
     }
-    reads = find_reads(program, [var for var, i in places.items() if _is_wide_array(leaves[i])])
+    wide = [var for var, i in places.items() if _is_wide_array(leaves[i])]
+    # The format makes no difference to that, and nor does the axis to what is read as keys.
+    respell(graph, {x: CacheForm(len(x.shape) - 1, formats.E3M4) for x in wide if x.shape})
+    reads = find_reads(Program(graph, sources), wide)
     if not reads and not any(is_fp8_array(original(leaf)) for leaf in leaves):
         raise ValueError(
             "the step has no attention that reads an array of this cache as its keys or values, "

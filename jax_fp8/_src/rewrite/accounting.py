@@ -8,17 +8,21 @@ import jax
 from jax.extend import source_info_util
 
 from jax_fp8._src.analysis import policy
+from jax_fp8._src.analysis.fp8_flow import Provenances
+from jax_fp8._src.core.blocks import Shape
 from jax_fp8._src.core.errors import RewriteError
 from jax_fp8._src.core.formats import F32, short_name
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir import work
 from jax_fp8._src.ir.arguments import counted_size
 from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
-from jax_fp8._src.ir.graph import Node
+from jax_fp8._src.ir.graph import Graph, Node
+from jax_fp8._src.ir.sources import is_in_a_framework, users_line
 from jax_fp8._src.ir.traits import ALL_DOTS
 from jax_fp8._src.primitives.attention import Attention, AttentionArgs
 from jax_fp8._src.primitives.expert_gradient import ExpertGradient
 from jax_fp8._src.primitives.gemm import Gemm, GemmArgs
+from jax_fp8._src.primitives.paged_attention import PagedArgs
 from jax_fp8._src.primitives.row_groups import GroupGemmArgs
 from jax_fp8._src.primitives.straight_through import format_of
 from jax_fp8._src.rewrite.ledger import DotReport, Widening
@@ -55,8 +59,11 @@ def _describe(
 ) -> DotReport:
     dtypes = [format_of(x) if isinstance(x, Operand) else x.dtype for x in operands]
     count = work.multiply_adds(node.eqn) if multiply_adds is None else multiply_adds
+    # One line of the user's may run a framework's whole model.
+    role = settings.roles.get(node)
+    path = role.path if role and is_in_a_framework(node.source_infos) else ""
     return DotReport(
-        settings.full_name(node),
+        path or settings.full_name(node),
         node.source,
         tuple(x.shape for x in operands),
         tuple(map(short_name, dtypes)),
@@ -116,14 +123,14 @@ def note_attention(
     settings: Settings,
     dots: Sequence[Node],
     op: Attention,
-    args: AttentionArgs,
+    args: AttentionArgs | PagedArgs,
     losses: Sequence[str],
 ) -> None:
     """Its two dots. `losses` say why the keys or the values are wide, if they come from FP8."""
     if settings.ledger is None and not any(losses):
         return
     args = args._replace(key=args.key.centred(), value=args.value.centred())
-    scores = (*args.query.shape[:-1], args.key.shape[-2])
+    scores = (*args.query.shape[:-1], args.length)
     weights = jax.ShapeDtypeStruct(scores, F32)
     steps = (*(step.op for step in op.scores.steps), "softmax")
     products = (args.query, args.key, steps), (weights, args.value, ())
@@ -165,11 +172,28 @@ def note_expert_gradient(
 
 def note_widened_cache(settings: Settings, cache: Value, user: Node | None) -> None:
     """Without a `user`, a rule wants the array, and has made its step's line the current one."""
-    source = user.source if user else source_info_util.summarize(source_info_util.current())
+    source = user.source if user else users_line([source_info_util.current()])
+    _note_widening(settings, source, cache.shape)
+
+
+def _note_widening(settings: Settings, source: str, shape: Shape) -> None:
     if settings.ledger is not None:
-        settings.ledger.widenings.append(Widening(source, cache.shape, _CACHE_USES))
+        settings.ledger.widenings.append(Widening(source, shape, _CACHE_USES))
     if settings.strict:
         raise RewriteError(f"the step at {source} widens a whole cache: {_CACHE_USES}")
+
+
+def note_mixed_caches(settings: Settings, graph: Graph, provenances: Provenances) -> None:
+    """A result that a dot makes of a cache, in that cache's shape, is the cache come back wide."""
+    if not settings.strict and settings.ledger is None:
+        return
+    makers = graph.makers()
+    for var in graph.outputs:
+        node = makers.get(var)
+        node = makers.get(node.inputs[0]) if node and node.name == "transpose" else node
+        inputs = node.inputs if node and node.name == "dot_general" else ()
+        if node and any(provenances[x].cache and x.shape == var.shape for x in inputs):
+            _note_widening(settings, node.source, var.shape)
 
 
 def note_write_to_fp8_array(settings: Settings, step: Step) -> None:

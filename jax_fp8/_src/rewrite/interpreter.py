@@ -15,9 +15,10 @@ from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8._src.ir.graph import Body, Graph, Var
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8._src.rewrite import accounting, casting, deferral, layers, lookback
+from jax_fp8._src.rewrite import accounting, attention_plans, casting, deferral, layers, lookback
 from jax_fp8._src.rewrite.product import Product
-from jax_fp8._src.rewrite.rules import attention, control, meshes, writes
+from jax_fp8._src.rewrite.respelling.respell import respell
+from jax_fp8._src.rewrite.rules import control, meshes, writes
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Entry, Obstacle, Step, Value
 
@@ -51,6 +52,7 @@ def interpret(
 def graph_for(rules: Rules, jaxpr: Any) -> Graph:
     names = source_info_util.current_name_stack()
     graph = Graph(jaxpr, names, keeps_derivatives=rules.keep_derivatives)
+    respell(graph)
     if not rules.keep_derivatives:
         layers.write_into_stacks(graph)
     return graph
@@ -63,7 +65,8 @@ def interpret_graph(
     if not rules.keep_derivatives:
         question = functools.partial(casting.has_fp8_dots, settings, graph, provenances)
         settings = settings.replace(has_fp8_dots=functools.cache(question))
-        attention.replace_attention(settings, graph, provenances)
+        attention_plans.replace_attention(settings, graph, provenances)
+        accounting.note_mixed_caches(settings, graph, provenances)
     outputs = _Walk(rules, settings, provenances).run(graph, args)
     return [writes.held_as(value, value.provenance.cache) for value in outputs]
 

@@ -14,18 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fp8._src.analysis.axes import Makers
+from jax_fp8._src.analysis.axes import Makers, is_strided
 from jax_fp8._src.core import compat
+from jax_fp8._src.core.blocks import other_axes, permuted, removed
 from jax_fp8._src.core.formats import FLOATS, is_one_of
 from jax_fp8._src.ir.graph import Graph, Node, Var
 from jax_fp8._src.ir.windows import index_inputs, is_write, update_position, window_shape
 
+# An entry's index along each of the stack's axes that it lacks.
+Place = dict[int, int]
+
 
 class _Layer(NamedTuple):
-    """Entry `number` of a stack, after these writes."""
+    """An entry of a stack, after these writes."""
 
     stack: Var
-    number: int
+    place: Place
     writes: Sequence[Node]
 
 
@@ -50,20 +54,31 @@ def write_into_stacks(graph: Graph) -> None:
         return
 
     stacks = {end: layers[0].stack for end, layers in found.items()}
+    written_layers = {write.output: place for write, place in places.items()}
     renamed: dict[Var, Var] = {}
+
+    def now(node: Node, var: Var) -> Var:
+        """A layer is read from the newest stack, so that no write must wait for its reader."""
+        if var not in written_layers:
+            return renamed.get(var, var)
+        end, layer = written_layers[var]
+        function = functools.partial(_entry, place=layer.place)
+        return graph.add_function(node, function, [renamed.get(stacks[end], stacks[end])])[0]
+
     as_written, graph.nodes = graph.nodes, []
-    for written in as_written:
-        node = dataclasses.replace(written, inputs=[renamed.get(x, x) for x in written.inputs])
-        if written in places:
-            end, layer = places[written]
-            inputs = [renamed.get(stacks[end], stacks[end]), *node.inputs[1:]]
-            function = functools.partial(_write_in_stack, node, layer.number)
-            stacks[end], renamed[node.output] = graph.add_function(node, function, inputs)
-        elif written in found:
-            renamed[node.output] = stacks[written]
+    for node in as_written:
+        if node in places:
+            end, layer = places[node]
+            inputs = [now(node, var) for var in (stacks[end], *node.inputs[1:])]
+            function = functools.partial(_write_in_stack, node, layer.place)
+            (stacks[end],) = graph.add_function(node, function, inputs)
+        elif node in found:
+            renamed[node.output] = stacks[node]
         else:
-            graph.nodes.append(node)
-    graph.outputs = [renamed.get(var, var) for var in graph.outputs]
+            graph.nodes.append(
+                dataclasses.replace(node, inputs=[now(node, x) for x in node.inputs])
+            )
+    graph.outputs = [now(as_written[-1], var) for var in graph.outputs]
     graph.replace_nodes({})
 
 
@@ -76,25 +91,47 @@ def _returned(graph: Graph, makers: Makers, node: Node) -> list[_Layer]:
         # The indices of a write into the stack would need shardings of their own.
         return []
     if is_write(node) and window_shape(node) == (1, *shape[1:]):
-        layer = _layer(makers, node.inputs[update_position(node)])
-        is_put_back = layer is not None and layer[:2] == (
-            node.inputs[0],
-            _place(graph, makers, node),
-        )
+        layer = _layer(makers, _unexpanded(makers, node.inputs[update_position(node)], 0))
+        is_put_back = layer and layer[:2] == (node.inputs[0], {0: _place(graph, makers, node)})
         return [layer] if layer and is_put_back and layer.writes else []
-    if node.params.get({"stack": "axis", "concatenate": "dimension"}.get(node.name, "")) != 0:
+    entries = _entries(makers, node)
+    layers = list(filter(None, (_layer(makers, var) for _, var in entries)))
+    if not layers or len(layers) != len(entries) or layers[0].stack.aval != node.output.aval:
         return []
-    layers = list(filter(None, (_layer(makers, var) for var in node.inputs)))
-    if len(layers) != shape[0] or layers[0].stack.aval != node.output.aval:
-        return []
-    is_whole = all(layer[:2] == (layers[0].stack, i) for i, layer in enumerate(layers))
+    pairs = zip(layers, entries, strict=True)
+    is_whole = all(layer[:2] == (layers[0].stack, place) for layer, (place, _) in pairs)
     return [layer for layer in layers if layer.writes] if is_whole else []
 
 
-def _layer(makers: Makers, var: Var) -> _Layer | None:
+def _entries(makers: Makers, node: Node | None, depth: int = 2) -> list[tuple[Place, Var]]:
+    """What the node stacks. Each layer may itself be a stack, of its keys and its values."""
+    if node is None or node.name not in ("stack", "concatenate") or not depth:
+        return []
+    axis = node.params["axis" if node.name == "stack" else "dimension"]
+    if len(node.inputs) != node.output.shape[axis]:
+        return []
+    found = []
+    for number, given in enumerate(node.inputs):
+        var = _unexpanded(makers, given, axis) if node.name == "concatenate" else given
+        for place, entry in _entries(makers, makers.get(var), depth - 1) or [({}, var)]:
+            found.append((_within({axis: number}, place), entry))
+    return found
+
+
+def _within(outer: Place, inner: Place) -> Place:
+    """The place of an entry of an entry."""
+    own = other_axes(max(inner, default=0) + len(outer) + 1, tuple(outer))
+    return outer | {own[axis]: number for axis, number in inner.items()}
+
+
+def _unexpanded(makers: Makers, var: Var, axis: int) -> Var:
     node = makers.get(var)
-    if node and node.name == "broadcast_in_dim" and var.shape == (1, *node.inputs[0].shape):
-        var = node.inputs[0]
+    is_expanded = node and node.name == "broadcast_in_dim" and var.shape[axis] == 1
+    is_same = node and is_expanded and node.inputs[0].shape == removed(var.shape, axis)
+    return node.inputs[0] if node and is_same else var
+
+
+def _layer(makers: Makers, var: Var) -> _Layer | None:
     writes: list[Node] = []
     # Whoever read an earlier state of the layer would make XLA copy the whole stack.
     while (node := makers.get(var)) and is_write(node) and node.inputs[0].uses == 1:
@@ -102,16 +139,23 @@ def _layer(makers: Makers, var: Var) -> _Layer | None:
             return None  # It might not hold the layer's number.
         writes.insert(0, node)
         var = node.inputs[0]
-    if node is None:
+    place: Place = {}
+    while taken := _taken_from(makers, var):
+        var, place = taken[0], _within(taken[1], place)
+    return _Layer(var, place, writes) if place else None
+
+
+def _taken_from(makers: Makers, var: Var) -> tuple[Var, Place] | None:
+    node = makers.get(var)
+    if node and node.name == "unstack":
+        return node.inputs[0], {node.params["axis"]: node.outputs.index(var)}
+    cut = makers.get(node.inputs[0]) if node and node.name == "squeeze" else None
+    if node is None or cut is None or cut.name != "slice" or is_strided(cut):
         return None
-    if node.name == "unstack" and node.params["axis"] == 0:
-        return _Layer(node.inputs[0], node.outputs.index(var), writes)
-    if node.name != "squeeze" or tuple(node.params["dimensions"]) != (0,):
+    stack, axes = cut.inputs[0], node.params["dimensions"]
+    if permuted(stack.shape, other_axes(len(stack.shape), axes)) != var.shape:
         return None
-    taken = makers.get(node.inputs[0])
-    if taken is None or taken.name != "slice" or taken.inputs[0].shape[1:] != var.shape:
-        return None
-    return _Layer(taken.inputs[0], taken.params["start_indices"][0], writes)
+    return stack, {axis: cut.params["start_indices"][axis] for axis in axes}
 
 
 def _place(graph: Graph, makers: Makers, write: Node) -> int | None:
@@ -127,24 +171,32 @@ def _place(graph: Graph, makers: Makers, write: Node) -> int | None:
     return None if value is None or isinstance(value, jax.Array) else np.asarray(value).item()
 
 
-def _write_in_stack(write: Node, number: int, stack: Array, *rest: Array) -> tuple[Array, Array]:
-    """The stack after the write, and its layer."""
+def _write_in_stack(write: Node, place: Place, stack: Array, *rest: Array) -> Array:
+    own = other_axes(stack.ndim, tuple(place))
     if write.name == "dynamic_update_slice":
         update, *starts = rest
-        corner = [jnp.asarray(number, starts[0].dtype), *starts]
-        stack = lax.dynamic_update_slice(stack, update[None], corner, allow_negative_indices=False)
-        return stack, stack[number]
-
-    def shifted(axes: Sequence[int]) -> tuple[int, ...]:
-        return tuple(axis + 1 for axis in axes)
+        given = place | dict(zip(own, starts, strict=True))
+        corner = [jnp.asarray(given[axis], starts[0].dtype) for axis in range(stack.ndim)]
+        update = lax.expand_dims(update, sorted(place))
+        return lax.dynamic_update_slice(stack, update, corner, allow_negative_indices=False)
 
     (indices, update), numbers = rest, write.params["dimension_numbers"]
     numbers = numbers._replace(
-        inserted_window_dims=(0, *shifted(numbers.inserted_window_dims)),
-        scatter_dims_to_operand_dims=(0, *shifted(numbers.scatter_dims_to_operand_dims)),
-        operand_batching_dims=shifted(numbers.operand_batching_dims),
+        inserted_window_dims=tuple(sorted((*place, *permuted(own, numbers.inserted_window_dims)))),
+        scatter_dims_to_operand_dims=(*place, *permuted(own, numbers.scatter_dims_to_operand_dims)),
+        operand_batching_dims=permuted(own, numbers.operand_batching_dims),
     )
-    column = jnp.full_like(indices, number, shape=(*indices.shape[:-1], 1))
-    indices = jnp.concatenate([column, indices], -1)
-    stack = lax.scatter(stack, indices, update, numbers, mode=write.params["mode"])
-    return stack, stack[number]
+    columns = [jnp.full_like(indices, i, shape=(*indices.shape[:-1], 1)) for i in place.values()]
+    indices = jnp.concatenate([*columns, indices], -1)
+    return lax.scatter(stack, indices, update, numbers, mode=write.params["mode"])
+
+
+def _entry(stack: Array, place: Place) -> Array:
+    """Spelled so that attention reads it where it lies: as a slice, or else as a page of a pool."""
+    leading = range(max(place) + 1)
+    if len(place) == len(leading):
+        return functools.reduce(lambda x, axis: x[place[axis]], leading, stack)
+    free = [axis for axis in leading if axis not in place]
+    grids = jnp.indices(permuted(stack.shape, free), sparse=True)
+    indices = place | dict(zip(free, grids, strict=True))
+    return stack[tuple(indices[axis] for axis in leading)]

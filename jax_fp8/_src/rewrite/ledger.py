@@ -40,6 +40,17 @@ class Widening:
         return f"{place_of(self.source)} widens all of {list(self.shape)}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class UnfusedAttention:
+    """Attention that keeps its scores in memory, and reads every key."""
+
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{place_of(self.source)} has attention that is not fused: {self.reason}"
+
+
 class Runner(NamedTuple):
     """The fields of a `DotReport` that depend on the device."""
 
@@ -55,6 +66,7 @@ class Ledger:
     runner_of: Callable[[KernelOp, Any], Runner]
     dots: list[DotReport] = field(default_factory=list)
     widenings: list[Widening] = field(default_factory=list)
+    unfused_attention: list[UnfusedAttention] = field(default_factory=list)
 
 
 def place_of(source: str) -> str:

@@ -37,14 +37,12 @@ def _lacks_own_offsets(x: Operand | Array, axis: int) -> bool:
     return x.offset is not None and x.offset.shape[axis] != x.shape[axis]
 
 
-def select(form: CacheForm, mask: Blocks, cases: Sequence[Operand | None]) -> Operand:
-    """Between two caches. None stands for zeros."""
-    offset, dtype = first_offset(cases), next(x.dtype for x in cases if x is not None)
-    if_false, if_true = (
-        form.zeros(mask.shape, dtype, offset) if x is None else form.around(x, offset)
-        for x in cases
-    )
-    return masking.select(mask, if_false.centred(), if_true.centred()).replace(offset=offset)
+def select(mask: Blocks, if_false: Operand, if_true: Operand) -> Operand:
+    """Whole vectors, from two caches under one offset."""
+    assert if_false.scale is not None and if_true.scale is not None
+    which = mask.broadcastable()
+    data = jnp.where(which, if_true.data, if_false.data)
+    return if_true.replace(data=data, scale=jnp.where(which, if_true.scale, if_false.scale))
 
 
 def pad_with_zeros(form: CacheForm, x: Operand, config: Sequence[tuple[int, int, int]]) -> Operand:
@@ -55,7 +53,8 @@ def pad_with_zeros(form: CacheForm, x: Operand, config: Sequence[tuple[int, int,
     padded = form.holding(masking.pad_with_zeros(x.centred(), config)).replace(offset=offset)
     sizes = [size if any(each) else 1 for size, each in zip(x.shape, config, strict=True)]
     is_old = lax.pad(jnp.ones(sizes, bool), False, config)
-    return select(form, Blocks.broadcast(is_old, padded.shape), [None, padded])
+    zeros = form.zeros(padded.shape, x.dtype, offset)
+    return select(Blocks.broadcast(is_old, padded.shape), zeros, padded)
 
 
 def carried(form: CacheForm | None, new: Any, old: Any) -> Any:

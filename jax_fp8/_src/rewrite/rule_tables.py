@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_fp8._src.core.formats import is_wide
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8._src.rewrite import accounting, lookback
+from jax_fp8._src.rewrite import accounting, attention_plans, lookback
 from jax_fp8._src.rewrite.interpreter import Rule, Rules
 from jax_fp8._src.rewrite.rules import attention, dots, experts, reductions, writes
 from jax_fp8._src.rewrite.settings import Settings
@@ -71,7 +71,7 @@ FUSING = Rules(
         **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), reductions.reduction),
         **dict.fromkeys(WRITES, writes.on_array),
         "sharding_constraint": writes.on_constraint,
-        attention.NODE: attention.fuse,
+        attention_plans.NODE: attention.fuse,
         "fp8_reduce": reductions.our_reduction,
         "convert_element_type": reductions.quantization,
     },

@@ -72,7 +72,7 @@ def on_cache(settings: Settings, step: Step) -> Sequence[Operand | Entry] | Obst
         return entries
     if step.name in primitive_moves.MOVEMENTS and primitive_moves.MOVEMENTS[step.name].joins:
         return _joined(step)
-    if step.name in ("select_n", "pad") and (result := _masked_around_offset(step, form)):
+    if step.name in ("select_n", "pad") and (result := _masked(step, form)):
         return [form.typed_as(form.holding(result), step.output.aval)]
     return lookback.fold_step(step)
 
@@ -92,10 +92,12 @@ def _joined(step: Step) -> Sequence[Operand] | Obstacle:
         return Obstacle(step.node, str(error))
 
 
-def _masked_around_offset(step: Step, form: CacheForm) -> Operand | None:
-    """None if no offset is in play. Then a zero is exact, and the step folds as on any array."""
+def _masked(step: Step, form: CacheForm) -> Operand | None:
+    """None with no offset and no new vector. Then a zero is exact, and it folds as on any array."""
     found = [lookback.try_operand_of(x) if x.provenance.cache else None for x in step.inputs]
-    if recentring.first_offset(found) is None:
+    offset = recentring.first_offset(found)
+    is_new = [not (x.provenance.cache or x.provenance.is_zero) for x in step.inputs[1:]]
+    if offset is None and not any(is_new):
         return None
     if step.name == "pad":
         x = as_cache(step.inputs[0], form)
@@ -103,11 +105,18 @@ def _masked_around_offset(step: Step, form: CacheForm) -> Operand | None:
     which, *cases = step.inputs
     if which.dtype != BOOL or len(cases) != 2:
         return None
-    mask = lookback.blocks_of(which, step.output.shape)
+    shape = step.output.shape
+    mask = lookback.blocks_of(which, shape)
     if mask.varies_along([form.axis]):
         return None
-    held = [as_cache(value, form) if value.provenance.cache else None for value in cases]
-    return recentring.select(form, mask, held)
+
+    def held(value: Value) -> Operand:
+        if value.provenance.cache:
+            return form.around(as_cache(value, form), offset)
+        vectors = lookback.blocks_of(value, shape, keep_rounding=True).broadcastable()
+        return form.repeating(vectors.astype(value.dtype), shape, offset)
+
+    return recentring.select(mask, *map(held, cases))
 
 
 def on_array(settings: Settings, step: Step) -> Sequence[Array | Entry] | None:
