@@ -2,14 +2,17 @@
 BASE_PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= $(VENV)-demo
+# torchax needs an older PyTorch than the peers do, and so an environment of its own.
+FRAMEWORKS_VENV ?= $(VENV)-frameworks
+FRAMEWORKS = torchax,keras
 EXTRAS ?= test,peers,lint
 # Anything else to ask of pip, such as jax==0.10.2.
 PINS ?=
 DEMO_PINS ?= $(PINS)
 # Whether to build the software models of the AVX-512 and AMX levels, which only tests use.
 MODELS ?= ON
-BENCHMARKS ?= gemm layouts formats chain attention prefill reductions rewriting training \
-  training_memory lora experts loading scaling sweep
+BENCHMARKS ?= gemm layouts formats chain attention serving prefill reductions rewriting \
+  training training_memory lora experts loading scaling sweep
 
 PYTHON = $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
@@ -17,7 +20,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: setup demo test test-newest test-all test-slow test-examples test-libraries test-install lint format bench
+.PHONY: setup demo test test-newest test-all test-slow test-examples test-frameworks test-libraries test-install lint format bench
 # The environments share one build folder, so that the kernels are compiled once.
 .NOTPARALLEL:
 
@@ -32,7 +35,7 @@ endef
 # `make test PYTHON=python3` uses that environment as it is, which needs no network.
 setup: $(if $(filter command,$(origin PYTHON)),,$(VENV)/.development)
 
-$(VENV)/bin/python $(DEMO_VENV)/bin/python: %/bin/python:
+$(VENV)/bin/python $(DEMO_VENV)/bin/python $(FRAMEWORKS_VENV)/bin/python: %/bin/python:
 	$(BASE_PYTHON) -m venv $*
 
 $(VENV)/.development: $(BUILD_INPUTS) | $(VENV)/bin/python
@@ -59,13 +62,21 @@ test-newest: setup
 	  $(addprefix tests/primitives/test_,derivatives.py sharding.py platforms.py)
 
 # What `test` leaves out.
-test-all: test-slow test-examples test-native test-gpu-compile test-gpu-headers
+test-all: test-slow test-examples test-frameworks test-native test-gpu-compile test-gpu-headers
 
 test-slow: setup
 	$(PYTEST) -m slow
 
 test-examples: setup $(DEMO_VENV)/.demo
 	DEMO_PYTHON=$(abspath $(DEMO_VENV))/bin/python $(PYTEST) -m demo tests/examples
+
+$(FRAMEWORKS_VENV)/.frameworks: $(BUILD_INPUTS) | $(FRAMEWORKS_VENV)/bin/python
+	$(call install,$(FRAMEWORKS_VENV),$(FRAMEWORKS),OFF,pytest hypothesis $(PINS))
+	@touch $@
+
+test-frameworks: $(FRAMEWORKS_VENV)/.frameworks
+	KERAS_BACKEND=jax XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" \
+	  $(FRAMEWORKS_VENV)/bin/python -m pytest -q -m frameworks tests/frameworks
 
 # NNX and Qwix do not import on the newest jax, so their tests also get the last one that they do.
 LIBRARY_JAX = $(abspath $(VENV))/library-jax

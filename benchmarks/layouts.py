@@ -56,7 +56,7 @@ def speeds(n: int, k: int, from_memory: bool, recipe: str) -> Iterator[tuple[str
         for level in vector_levels():
             _native.select_cpu_level(level)
             cases = {name: checked(name, x, corner, each) for name, each in layouts.items()}
-            seconds = interleaved(cases, sample_seconds=0.002, settle_seconds=0)
+            seconds = interleaved(cases, 21, sample_seconds=0.002, settle_seconds=0)
             yield level, dtype, rows, seconds["nk"] / seconds["kn"]
 
 

@@ -3,7 +3,7 @@
 Nothing here knows about FP8.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,10 @@ from jax import Array, lax
 
 Params = Mapping[str, Any]
 # Each layer's keys and values, as (position, head, feature).
-Cache = list[tuple[Array, Array]]
+Pair = tuple[Array, Array]
+Cache = list[Pair]
+# Writes the new tokens' keys and values to a layer's cache, and attends their queries to it.
+Attend = Callable[[Array, Array, Array, Pair], tuple[Array, Pair]]
 
 # Each model type, with what transformers takes for the settings that its config omits.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -126,9 +129,14 @@ def rotate(config: Config, x: Array, positions: Array) -> Array:
 
 
 def attention(
-    config: Config, params: Params, name: str, x: Array, start: Array, cached: tuple[Array, Array]
-) -> tuple[Array, tuple[Array, Array]]:
-    positions = start + jnp.arange(len(x))
+    config: Config,
+    params: Params,
+    name: str,
+    x: Array,
+    positions: Array,
+    attend: Attend,
+    cached: Pair,
+) -> tuple[Array, Pair]:
     q, k, v = (
         linear(params, f"{name}.{part}_proj", x).reshape(len(x), -1, config.head_size)
         for part in "qkv"
@@ -136,16 +144,35 @@ def attention(
     if f"{name}.q_norm.weight" in params:
         q = rms_norm(config, params, f"{name}.q_norm", q)
         k = rms_norm(config, params, f"{name}.k_norm", k)
-    keys = lax.dynamic_update_slice_in_dim(cached[0], rotate(config, k, positions), start, 0)
-    values = lax.dynamic_update_slice_in_dim(cached[1], v, start, 0)
-    visible = jnp.arange(len(keys)) <= positions[:, None]
-    mixed = jax.nn.dot_product_attention(rotate(config, q, positions), keys, values, mask=visible)
-    return linear(params, f"{name}.o_proj", mixed.reshape(len(x), -1)), (keys, values)
+    mixed, cached = attend(rotate(config, q, positions), rotate(config, k, positions), v, cached)
+    return linear(params, f"{name}.o_proj", mixed.reshape(len(x), -1)), cached
 
 
 def mlp(params: Params, name: str, x: Array) -> Array:
     gate = jax.nn.silu(linear(params, f"{name}.gate_proj", x))
     return linear(params, f"{name}.down_proj", gate * linear(params, f"{name}.up_proj", x))
+
+
+def layers(
+    config: Config, params: Params, tokens: Array, positions: Array, attend: Attend, cache: Cache
+) -> tuple[Array, Cache]:
+    x = params["model.embed_tokens.weight"][tokens].astype(cache[0][0].dtype)
+    new_cache = []
+    for index, cached in enumerate(cache):
+        layer = f"model.layers.{index}"
+        normed = rms_norm(config, params, f"{layer}.input_layernorm", x)
+        update, cached = attention(
+            config, params, f"{layer}.self_attn", normed, positions, attend, cached
+        )
+        x += update
+        normed = rms_norm(config, params, f"{layer}.post_attention_layernorm", x)
+        x += mlp(params, f"{layer}.mlp", normed)
+        new_cache.append(cached)
+    return x, new_cache
+
+
+def logits(config: Config, params: Params, x: Array) -> Array:
+    return linear(params, config.head(params), rms_norm(config, params, "model.norm", x))
 
 
 def forward(
@@ -161,17 +188,15 @@ def forward(
 
     The tokens begin at position `start`, and the logits have the cache's dtype.
     """
-    x = params["model.embed_tokens.weight"][tokens].astype(cache[0][0].dtype)
-    new_cache = []
-    for index, cached in enumerate(cache):
-        layer = f"model.layers.{index}"
-        normed = rms_norm(config, params, f"{layer}.input_layernorm", x)
-        update, cached = attention(config, params, f"{layer}.self_attn", normed, start, cached)
-        x += update
-        normed = rms_norm(config, params, f"{layer}.post_attention_layernorm", x)
-        x += mlp(params, f"{layer}.mlp", normed)
-        new_cache.append(cached)
+    positions = start + jnp.arange(len(tokens))
+
+    def attend(q: Array, k: Array, v: Array, cached: Pair) -> tuple[Array, Pair]:
+        keys = lax.dynamic_update_slice_in_dim(cached[0], k, start, 0)
+        values = lax.dynamic_update_slice_in_dim(cached[1], v, start, 0)
+        visible = jnp.arange(len(keys)) <= positions[:, None]
+        return jax.nn.dot_product_attention(q, keys, values, mask=visible), (keys, values)
+
+    x, cache = layers(config, params, tokens, positions, attend, cache)
     if only_at is not None:
         x = lax.dynamic_slice_in_dim(x, only_at, 1)
-    x = rms_norm(config, params, "model.norm", x[-1:] if only_last else x)
-    return linear(params, config.head(params), x), new_cache
+    return logits(config, params, x[-1:] if only_last else x), cache

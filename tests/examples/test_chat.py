@@ -46,7 +46,7 @@ def test_a_conversation(model, monkeypatch, capsys):
     with launches() as seen:
         llama.main([model, "--chat", "--tokens=4", "--context=100"])
     errors = capsys.readouterr().err
-    assert "7 in FP8" in errors and "the oldest turn is forgotten" in errors
+    assert "8 in FP8" in errors and "the oldest turn is forgotten" in errors
     assert "error: the model's chat template" in errors and "cut off; raise --tokens" in errors
     counts = re.findall(r"\[(\d+) tokens of prompt in .* then 3 at [\d.]+ tokens a second]", errors)
     assert len(counts) == 3 and int(counts[0]) == len("^[user]Hello\n[assistant]") < int(counts[1])
@@ -105,7 +105,7 @@ def test_layers_are_quantized_as_they_are_read(model, monkeypatch):
     expected = quantizing.quantize(CONFIG, fp8.load(model), "float32")
     load, results = fp8.load, []
     monkeypatch.setattr(fp8, "load", lambda *a, **k: results.append(load(*a, **k)) or results[0])
-    llama.load_params(model, SETTINGS, None, "float32", "nearest")
+    params = llama.load_params(model, SETTINGS, None, "float32", "nearest")
     assert sum(isinstance(x, fp8.Fp8Array) for x in results[0].values()) == 7
-    for name, array in results[0].items():
+    for name, array in params.items():
         np.testing.assert_array_equal(array, expected[name])

@@ -14,8 +14,8 @@ WEIGHTS, TOKENS = gpt2.random_weights(SMALL), list(range(40, 52))
 
 
 @pytest.mark.parametrize("stacked", [False, True], ids=["loop", "scan"])
-@pytest.mark.parametrize(("dtype", "heads"), [(jnp.float32, 0), (jnp.bfloat16, 1)])
-def test_every_layer_runs_on_the_kernels(stacked, dtype, heads):
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_every_layer_runs_on_the_kernels(stacked, dtype):
     exact = gpt2.Model(WEIGHTS, jnp.float32, stacked, quantized=False).log_probabilities(TOKENS)
     model = gpt2.Model(WEIGHTS, dtype, stacked, quantized=True)
     assert 0 < (jnp.exp(exact) * (exact - model.log_probabilities(TOKENS))).sum(-1).mean() < 1e-3
@@ -23,7 +23,8 @@ def test_every_layer_runs_on_the_kernels(stacked, dtype, heads):
         model.generate(TOKENS[:1], 3)
     steps = 3 * SMALL.layers
     assert seen.pop("quantize") >= 2 * steps
-    assert seen.pop("stream_nk", 0) == 3 * heads
+    # The head, and the token's row of it.
+    assert (seen.pop("stream_nk"), seen.pop("dequantize")) == (3, 3)
     assert seen == {"stream_kn": 4 * steps, "attention_stream": steps, "write": 4 * steps}
 
 

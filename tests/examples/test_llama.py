@@ -123,7 +123,9 @@ def test_generated_text(checkpoint, capsys):
         llama.main(arguments)
     assert len(capsys.readouterr().out.split()) == len(words)
     # Each step writes the codes and the scales of each layer's keys and values. Two warm up.
-    assert seen["write"] == (2 + 6) * 4 * model.config.num_hidden_layers
+    # Finding the offsets takes two more, which end before the last values.
+    writes = 4 * model.config.num_hidden_layers
+    assert seen["write"] == (2 + 6) * writes + 2 * (writes - 2)
 
 
 @pytest.mark.parametrize(
