@@ -25,16 +25,16 @@ def row(name: str, cases: dict[str, Any], report: fp8.Report) -> list[Any]:
 
 def decoding() -> list[Any]:
     call, wide, config = hugging_face.load(SMOLLM, transformers.AutoModelForCausalLM)
-    step, inputs = hugging_face.decoder(call, config, 512), (np.int32([[0]]), np.int32(0))
+    step, inputs = hugging_face.decoder(call, config, 512), hugging_face.FIRST_TOKEN
     params, cache = hugging_face.in_fp8(step, wide)
     report = fp8.explain(step)(params, *inputs, cache)
     zeros = [tuple(jnp.zeros(x.shape) for x in pair) for pair in cache]
     cases = {}
-    for name, function, state in (
-        ("FP8", fp8.rewrite(step), (params, cache)),
-        ("f32", step, (wide, zeros)),
+    for name, function, weights, empty in (
+        ("FP8", fp8.rewrite(step), params, cache),
+        ("f32", step, wide, zeros),
     ):
-        tokens = hugging_face.generate(jax.jit(function, donate_argnums=3), *state, [1])
+        tokens = hugging_face.generate(jax.jit(function, donate_argnums=3), weights, empty, [1])
         cases[name] = itertools.islice(tokens, 512).__next__
     return row("SmolLM2-135M, a token", cases, report)
 

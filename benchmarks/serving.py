@@ -1,7 +1,7 @@
 """A decoding step as servers spell it, against the same tokens in a plain dense cache."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ def latent(cache: Any, q: Array, position: Array) -> tuple[Any, Array]:
     return [rows], jnp.pad(attend(q, rows, rows[..., :512], position), ((0, 0), (0, 64)))
 
 
-def decoding(layer: Layer, shapes: list[tuple[int, ...]], tokens: int) -> tuple[Any, int]:
+def decoding(layer: Layer, shapes: Sequence[tuple[int, ...]], tokens: int) -> tuple[Any, int]:
     """A step through the layers, and its temporary bytes."""
 
     def step(caches: Any, q: Array, position: Array) -> tuple[Any, Array]:
@@ -77,7 +77,8 @@ def decoding(layer: Layer, shapes: list[tuple[int, ...]], tokens: int) -> tuple[
         caches[:], q = compiled(caches, *args)
         return q
 
-    return run, compiled.memory_analysis().temp_size_in_bytes
+    memory: Any = compiled.memory_analysis()
+    return run, memory.temp_size_in_bytes
 
 
 def cases(tokens: int, slots: int) -> dict[str, tuple[Any, int]]:

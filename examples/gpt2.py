@@ -124,7 +124,8 @@ class Model:
         return tokens, statistics.median(seconds)
 
 
-def compare(weights: Weights, stacked: bool, count: int, rounds: int) -> None:
+def compare(weights: Weights, stacked: bool, count: int, rounds: int, stock: float) -> float:
+    """`stock` is the least time that a stock form has taken for a token. Returns that anew."""
     models = {
         "stock f32": Model(weights, jnp.float32, stacked, quantized=False),
         "stock bf16": Model(weights, jnp.bfloat16, stacked, quantized=False),
@@ -138,7 +139,7 @@ def compare(weights: Weights, stacked: bool, count: int, rounds: int) -> None:
         for _ in range(rounds)
     ]
     seconds = {name: statistics.median(run[name][1] for run in runs) for name in models}
-    stock = min(seconds["stock f32"], seconds["stock bf16"])
+    stock = min(stock, seconds["stock f32"], seconds["stock bf16"])
     exact = models["stock f32"].log_probabilities(page)
 
     layers = "under scan" if stacked else "in a Python loop"
@@ -154,6 +155,7 @@ def compare(weights: Weights, stacked: bool, count: int, rounds: int) -> None:
     if stacked:
         model = models["FP8 in bf16"]
         print(f"\n{fp8.explain(forward)(model.params, *model.inputs([0], 8))}")
+    return stock
 
 
 def main() -> None:
@@ -167,8 +169,9 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"{weights.label}, at the CPU level {_native.cpu_level()}")
+    stock = float("inf")
     for stacked in (False, True):
-        compare(weights, stacked, options.tokens, options.rounds)
+        stock = compare(weights, stacked, options.tokens, options.rounds, stock)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ from transformers.cache_utils import Cache, StaticLayer
 import jax_fp8 as fp8
 
 Params = dict[str, Any]
+# A step's tokens and its start, to trace it with.
+FIRST_TOKEN = np.zeros((1, 1), np.int32), np.int32(0)
 
 
 def load(name: str, kind: Any) -> tuple[Callable[..., Any], Params, Any]:
@@ -74,7 +76,9 @@ def decoder(call: Callable[..., Any], config: Any, capacity: int) -> Callable[..
         for layer, pair in zip(layers, cache or (), strict=False):
             layer.keys, layer.values, layer.cumulative_length = torch_view((*pair, start))
             layer.device, layer.is_initialized = layer.keys.device, True
-        output = call(params, input_ids=torch_view(tokens), cache=Cache(layers), logits_to_keep=1)
+        output = call(
+            params, input_ids=torch_view(tokens), cache=Cache([*layers]), logits_to_keep=1
+        )
         return jax_view(output.logits)[:, 0], jax_view([(x.keys, x.values) for x in layers])
 
     return step
@@ -86,17 +90,16 @@ def generate(
     """The likeliest tokens, without end. `step` donates its cache."""
     tokens, start = list(prompt), 0
     while True:
-        logits, cache = step(params, np.int32([tokens]), np.int32(start), cache)
+        logits, cache = step(params, np.array([tokens], np.int32), np.int32(start), cache)
         tokens, start = [int(logits.argmax())], start + len(tokens)
         yield tokens[0]
 
 
 def in_fp8(step: Callable[..., Any], params: Params) -> tuple[Params, Any]:
     """The parameters, and an empty cache."""
-    example = np.int32([[0]]), np.int32(0)
-    _, wide = jax.eval_shape(fp8.rewrite(step), params, *example, None)
-    params = fp8.quantize_params(step, params, *example, wide, recipe="e3m4")
-    return params, fp8.quantize_cache(wide, step, params, *example, wide)
+    _, wide = jax.eval_shape(fp8.rewrite(step), params, *FIRST_TOKEN, None)
+    params = fp8.quantize_params(step, params, *FIRST_TOKEN, wide, recipe="e3m4")
+    return params, fp8.quantize_cache(wide, step, params, *FIRST_TOKEN, wide)
 
 
 def print_completion(name: str, text: str, count: int) -> None:
@@ -107,7 +110,7 @@ def print_completion(name: str, text: str, count: int) -> None:
     call, params, config = load(name, transformers.AutoModelForCausalLM)
     step = decoder(call, config, len(prompt) + count)
     params, cache = in_fp8(step, params)
-    summarize(fp8.explain(step)(params, np.int32([[0]]), np.int32(0), cache))
+    summarize(fp8.explain(step)(params, *FIRST_TOKEN, cache))
     tokens = generate(jax.jit(fp8.rewrite(step), donate_argnums=3), params, cache, prompt)
     new = itertools.takewhile(lambda token: token != tokenizer.eos_token_id, tokens)
     print(tokenizer.decode([*prompt, *itertools.islice(new, count)]))

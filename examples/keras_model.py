@@ -33,7 +33,7 @@ def stateless(model: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def generator(model: Any, inputs: dict[str, Any]) -> tuple[Callable[..., Any], Weights]:
-    """The compiled `generate_step`, and its weights. `inputs` has `token_ids` and `padding_mask`."""
+    """A compiled `generate_step`, and its weights. `inputs` has `token_ids` and `padding_mask`."""
     generate = stateless(model, model.generate_step)
     weights = fp8.quantize_params(generate, weights_of(model), inputs, recipe="e3m4")
     return jax.jit(fp8.rewrite(generate)), weights

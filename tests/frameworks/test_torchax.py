@@ -74,7 +74,7 @@ def test_an_fp8_checkpoint_generates(example, tmp_path):
     }
     fp8.save(tmp_path, tensors, format="compressed-tensors", config=tmp_path)
     model.load_state_dict({name: example.torch.tensor(np.array(x)) for name, x in tensors.items()})
-    call, params, config = example.load(str(tmp_path), example.transformers.AutoModelForCausalLM)
+    _, params, _ = example.load(str(tmp_path), example.transformers.AutoModelForCausalLM)
     name = "model.layers.1.mlp.up_proj.weight"
     np.testing.assert_array_equal(params[name].data, tensors[name].data)
     assert assert_generates(example, tmp_path, model)[name].data.dtype == tensors[name].data.dtype

@@ -8,15 +8,16 @@ import tomllib
 import numpy as np
 
 import jax_fp8 as fp8
-from jax_fp8._src.explain.report import HeavyStep, WeightReport
+from jax_fp8._src.explain.report import CacheCopy, HeavyStep, WeightReport
 from jax_fp8._src.quantizing.comparison import WeightError
-from jax_fp8._src.rewrite.ledger import DotReport, Widening
+from jax_fp8._src.rewrite.ledger import DotReport, UnfusedAttention, Widening
 from jax_fp8._src.rewrite.settings import DotInfo
 from tests.support.manual import ROOT
 
 # Users get these, and do not make them.
 RECORDS = [fp8.Candidate, fp8.Comparison, fp8.Report]
 RECORDS += [DotInfo, WeightError, DotReport, WeightReport, HeavyStep, Widening]
+RECORDS += [UnfusedAttention, CacheCopy]
 
 
 class Bare(str):

@@ -110,6 +110,8 @@ LOOKALIKES = {
     "a mask within vectors": lambda c, x, p: jnp.where(jnp.arange(D) < 4, x, c),
     "a sum of beams": lambda c, x, p: jnp.einsum("no,oshd->nshd", jnp.tri(B), c),
     "elements reversed": lambda c, x, p: c.at[0, 1, 0, jnp.arange(D)[::-1]].set(x[0, 0, 0]),
+    "a fill": lambda c, x, p: jnp.where(one_hot(p), c, -jnp.inf).max(1),
+    "some channels of all": lambda c, x, p: c.at[..., :4].set(x[..., :4]),
     "after a roll": lambda c, x, p: jnp.roll(c, 1, 1) + x,
     "after any roll": lambda c, x, p: jnp.roll(c, p[0], 1) + x,
 }

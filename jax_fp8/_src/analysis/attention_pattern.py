@@ -128,7 +128,7 @@ def _ending_in(
     # Scores that were broadcast would need queries that the first dot does not have.
     is_whole = set(flattened(view)) == {*flattened(result.view), position} - {result_depth}
     sink_axes = flattened(softmax.sink.view) if softmax.sink else ()
-    if (position,) not in own or not is_whole or result_depth in sink_axes:
+    if (position,) not in own or not is_whole or {result_depth, position} & {*sink_axes}:
         return None
     key, query = operands if own[LHS] == (position,) else operands[::-1]
     key = origin(makers, key)

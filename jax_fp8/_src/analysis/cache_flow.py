@@ -23,13 +23,11 @@ def form_after(
     node: Node,
     forms: Sequence[CacheForm | None],
     zeros: Sequence[bool],
-    repeated: Sequence[int],
+    repeated: Sequence[Sequence[int]],
     output: Var,
 ) -> CacheForm | None:
-    """For each of the node's inputs, `forms` has its form as a cache, and `zeros` if it is zero.
-
-    A mask, which is the first input, is known not to vary along the `repeated` axes.
-    """
+    """For each of the node's inputs: its form as a cache, whether it is zero, and the axes along
+    which it is known not to vary."""
     if not is_wide(output.dtype):
         return None
     if is_write(node) or (node.name == "pad" and zeros[1]):
@@ -40,9 +38,11 @@ def form_after(
     if node.name == "select_n":
         kept = {form for form, is_zero in zip(forms[1:], zeros[1:], strict=True) if not is_zero}
         caches = list(filter(None, kept))
-        # A mask that takes whole vectors from a wide array writes them.
-        takes_vectors = len(caches) == 1 and len(forms) == 3 and caches[0].axis in repeated
-        return caches[0] if len(caches) == 1 and (len(kept) == 1 or takes_vectors) else None
+        if len(caches) != 1:
+            return None
+        # A mask that takes whole vectors from a wide array writes them. A fill is no vector.
+        are_flat = [caches[0].axis in axes for axes in repeated]
+        return caches[0] if len(kept) == 1 or are_flat == [True, False, False] else None
     if node.name not in MOVEMENTS:
         return None
     data = zip(node.inputs[: data_count(node.eqn)], forms, strict=False)

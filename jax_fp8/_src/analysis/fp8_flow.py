@@ -42,7 +42,7 @@ class Provenance(NamedTuple):
     positions: Fraction = Fraction(1)
     # It is a constant zero, at most cast or moved.
     is_zero: bool = False
-    # It is a mask that was broadcast along these axes.
+    # It was just broadcast along these axes.
     repeated: tuple[int, ...] = ()
 
     @property
@@ -142,10 +142,6 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
         return Provenance(from_fp8=True, is_tangent=is_tangent, cache=None if is_tangent else form)
     if has_cache and not is_tangent and (cache := _of_cache(node, inputs, output)):
         return cache
-    if node.name == "broadcast_in_dim" and output.dtype == BOOL:
-        own = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
-        varying = [axis for axis, size in own if size != 1]
-        return Provenance(repeated=other_axes(len(output.shape), varying))
     folds = node.name in FOLDS
     from_fp8 = is_fp8(output.dtype) or node.name == "fp8_dequantize" or (folds and is_fed)
     from_product = _continues_product(node, inputs, output)
@@ -156,15 +152,21 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
     is_activation = node.name == "gather" or from_product or (is_fed and not has_weight)
     is_input = node.name in _VIEWS and inputs[0].is_input
     is_zero = node.name in _KEEP_ZERO and inputs[0].is_zero
-    return Provenance(
-        from_fp8, is_activation, lost_at, from_product, is_input, is_tangent, is_zero=is_zero
-    )
+    facts = from_fp8, is_activation, lost_at, from_product, is_input, is_tangent
+    return Provenance(*facts, is_zero=is_zero, repeated=_repeated_axes(node))
+
+
+def _repeated_axes(node: Node) -> tuple[int, ...]:
+    if node.name != "broadcast_in_dim":
+        return ()
+    own = zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True)
+    return other_axes(len(node.output.shape), [axis for axis, size in own if size != 1])
 
 
 def _of_cache(node: Node, inputs: Sequence[Provenance], output: Var) -> Provenance | None:
     forms, zeros = [each.cache for each in inputs], [each.is_zero for each in inputs]
-    is_scalar_mask = node.inputs[0].dtype == BOOL and not node.inputs[0].shape
-    repeated = range(len(output.shape)) if is_scalar_mask else inputs[0].repeated
+    pairs = zip(inputs, node.inputs, strict=True)
+    repeated = [each.repeated if var.shape else range(len(output.shape)) for each, var in pairs]
     form = cache_flow.form_after(node, forms, zeros, repeated, output)
     if form is None:
         return None

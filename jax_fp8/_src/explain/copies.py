@@ -36,7 +36,7 @@ def find_copies(graph: Graph, provenances: Provenances) -> Iterator[CacheCopy]:
     def must_wait_for(write: Node, waiting: set[Node]) -> bool:
         """XLA writes in place only if what is written comes from each other reader."""
         earliest = min(map(order.__getitem__, waiting), default=order[write])
-        seen, ahead = set(), [write]
+        seen, ahead = set[Node](), [write]
         while ahead:
             made = {makers[var] for var in ahead.pop().inputs if var in makers} - seen
             seen |= made

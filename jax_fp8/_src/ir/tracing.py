@@ -25,6 +25,7 @@ from jax_fp8._src.core.stand_ins import standing_in
 from jax_fp8._src.ir import state
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.state import Returned
+from jax_fp8._src.ir.traits import WRITES
 from jax_fp8._src.ir.unchanged import are_zeros, first_equals, paired_by_type
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -279,6 +280,9 @@ class _Tracing:
         ]
         paired = dict(zip(places, paired_by_type(results, caches), strict=True))
         tried = [i for i in places if paired[i] is not None and isinstance(leaves[i], _Output)]
+        # Most steps end in writes, and need no graph.
+        written = {id(x) for eqn in jaxpr.eqns if eqn.primitive.name in WRITES for x in eqn.outvars}
+        tried = [i for i in tried if id(jaxpr.outvars[leaves[i].position]) not in written]
         zeros = are_zeros(Graph(traced.jaxpr, keeps_derivatives=False)) if tried else []
         for i in tried:
             if zeros[leaves[i].position]:

@@ -64,8 +64,8 @@ def rewrite(fn: Callable[P, R], *, strict: bool = False) -> Callable[P, R]:
 
     It never quantizes anything that `fn` did not. Fp8Array arguments reach `fn` as ordinary arrays.
     A cache from `quantize_cache` is written in place, and comes back as a cache. With `strict`, a
-    dot that has an FP8 source and stays unfused raises RewriteError, as does widening a cache,
-    and a function with no FP8 at all gives a warning.
+    dot that has an FP8 source and stays unfused raises RewriteError, as does widening a cache or
+    leaving its attention unfused, and a function with no FP8 at all gives a warning.
     """
     return _transformed(fn, Settings(strict=strict))
 

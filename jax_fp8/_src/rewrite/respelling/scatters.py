@@ -31,6 +31,8 @@ def written(site: Site, node: Node) -> Spelling | None:
         return None
     if window_shape(node)[form.axis] == node.output.shape[form.axis]:
         return _through_reshape(site, node)
+    if removed(window_shape(node), form.axis) == removed(node.output.shape, form.axis):
+        return None  # A part of every vector, as when some channels are rotated, is arithmetic.
     if numbers is None or form.axis not in numbers.scatter_dims_to_operand_dims:
         return Spelling(functools.partial(_patch_vectors, node, form.axis), node.inputs)
     (indices,), column = index_inputs(node), numbers.scatter_dims_to_operand_dims.index(form.axis)

@@ -9,10 +9,12 @@ import jax
 from jax_fp8._src.analysis.axes import Makers, Seen, origin
 from jax_fp8._src.core import compat
 from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.traits import Trait, having
 from jax_fp8._src.primitives.cache_form import CacheForm
 
 # More steps than this make no mask or index that is worth evaluating.
 _MOST_STEPS = 16
+_SIMPLE = (having(Trait.MOVES | Trait.EPILOGUE) - {"all_gather", "pvary"}) | {"iota"}
 
 
 class Spelling(NamedTuple):
@@ -38,7 +40,7 @@ class Site:
 
     def known(self, var: Var) -> Any:
         """Its value, if it comes from constants alone. Otherwise None."""
-        values = {}
+        values: dict[Var, Any] = {}
         waiting, steps = [var], 0
         while waiting:
             each = waiting[-1]
@@ -47,8 +49,10 @@ class Site:
                 values.setdefault(each, self.graph.constants.get(each))
                 if isinstance(values[waiting.pop()], jax.core.Tracer | None):
                     return None
+            elif node.name not in _SIMPLE:
+                return None
             elif missing := [x for x in node.inputs if x not in values]:
-                if (steps := steps + 1) > _MOST_STEPS or node.bodies:
+                if (steps := steps + 1) > _MOST_STEPS:
                     return None
                 waiting += missing
             else:

@@ -107,7 +107,7 @@ class _Arranger:
         if len(sizes) > 1:
             columns = tuple(jnp.unstack(indices, axis=-1))
             pages = jnp.ravel_multi_index(columns, sizes, mode="clip")
-            fits = ((indices >= 0) & (indices < np.int32(sizes))).all(-1)
+            fits = ((indices >= 0) & (indices < np.array(sizes, np.int32))).all(-1)
             indices = pages if paging.stray == "clamp" else jnp.where(fits, pages, -1)
         return paging.table.arranged(indices.astype(np.int32), (*self.outer, paging.entry))
 
