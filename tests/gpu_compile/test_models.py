@@ -155,6 +155,18 @@ def test_a_decoding_step_holds_no_copy_of_the_cache(dtype, triton, heads, batch,
     assert compiled.temporary < 0.5 * cache[0].size
 
 
+def test_a_paged_step_copies_only_its_pages_and_widens_none():
+    def step(pools, q, table, length):
+        k, v = (pool[table].reshape(4, -1, 8, 128) for pool in pools)
+        return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=length)
+
+    pools = fp8.quantize_cache([wide(4096, 16, 8, 128)] * 2, None, dtype=jnp.float8_e4m3fn)
+    args = pools, wide(4, 1, 32, 128), wide(4, 128, dtype="int32"), wide(4, dtype="int32")
+    compiled, taken = compile_for("H100", fp8.rewrite(step, strict=True), *args), pools[0].size / 8
+    assert max(compiled.written("bf16") + compiled.written("f32")) < taken / 2
+    assert compiled.temporary < 3 * taken
+
+
 def by_hand(q, k, v):
     scores = jnp.einsum("bthd,bshd->bhts", q, k) / jnp.sqrt(jnp.asarray(q.shape[-1], q.dtype))
     visible = jnp.tril(jnp.ones(scores.shape[-2:], bool))

@@ -39,6 +39,12 @@ IN_PLACE = {
     "a flat slice": lambda c, x, p: lax.dynamic_update_slice_in_dim(
         c.reshape(-1, H, D), x[:, 0], S - 1 + 0 * p[0], 0
     ).reshape(SHAPE),
+    "two flat slots": lambda c, x, p: (
+        c.reshape(-1, H, D).at[ROWS * S + p].set(x[:, 0]).at[ROWS * S].set(x[:, 0]).reshape(SHAPE)
+    ),
+    "a part by flat slot": lambda c, x, p: (
+        c.reshape(-1, H, D).at[ROWS * S + p, :, :4].set(x[:, 0, :, :4]).reshape(SHAPE)
+    ),
     "a page and a place": lambda c, x, p: (
         c.reshape(B, 3, 8, H, D).at[ROWS, p // 8, p % 8].set(x[:, 0]).reshape(SHAPE)
     ),
@@ -112,6 +118,7 @@ LOOKALIKES = {
     "elements reversed": lambda c, x, p: c.at[0, 1, 0, jnp.arange(D)[::-1]].set(x[0, 0, 0]),
     "a fill": lambda c, x, p: jnp.where(one_hot(p), c, -jnp.inf).max(1),
     "some channels of all": lambda c, x, p: c.at[..., :4].set(x[..., :4]),
+    "zeros, and then a write": lambda c, x, p: jnp.zeros_like(c).at[:, :1].set(x),
     "after a roll": lambda c, x, p: jnp.roll(c, 1, 1) + x,
     "after any roll": lambda c, x, p: jnp.roll(c, p[0], 1) + x,
 }
@@ -137,6 +144,58 @@ def test_quantize_cache_finds_the_keys_behind_it(name):
     keys, values = fp8.quantize_cache(empty, step, empty, new, POSITIONS)
     assert_allclose(keys.offset, new, atol=0.2)
     assert values.offset is None
+
+
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_emptied_caches_keep_their_own_offsets(in_a_branch):
+    def reset(cache, other, is_full):
+        def zeros():
+            return [jnp.zeros_like(cache[name]) for name in "kv"]
+
+        def kept():
+            values = jnp.roll(cache["v"], 1, 1)
+            return [jnp.roll(cache["k"], 1, 1), values]
+
+        keys, values = lax.cond(is_full, zeros, kept) if in_a_branch else zeros()
+        return {"k": keys, "v": values}, jnp.zeros_like(other)
+
+    cache = {"k": arguments(True)[0], "v": arguments(False)[0]}
+    result, other = jax.jit(fp8.rewrite(reset))(cache, jnp.ones(SHAPE), True)
+    assert jax.tree.structure(result) == jax.tree.structure(cache) and isinstance(other, jax.Array)
+    assert_array_equal(result["k"].offset, cache["k"].offset)
+
+
+@pytest.mark.parametrize("has_offset", [False, True])
+def test_a_branch_under_vmap_clears_some_sequences(has_offset):
+    cache = arguments(has_offset)[0]
+    clear = jax.vmap(lambda c, p: lax.cond(p > 5, jnp.zeros_like, lambda c: c, c))
+    result = run(clear, cache, POSITIONS)
+    assert jax.tree.structure(result) == jax.tree.structure(cache)
+    assert_array_equal(f64(result)[0], f64(cache)[0])
+    assert np.abs(f64(result)[1]).max() <= 2**-5 * np.abs(BIAS).max() * has_offset
+
+
+def restacked(c, x, p):
+    return jnp.stack([c[i].at[p[i]].set(x[i, 0]) for i in range(B)])
+
+
+BY_HEADS = {
+    "a flat slot": lambda c, x, p: (
+        c.reshape(B * S, -1, D).at[ROWS * S + p].set(x[:, 0]).reshape(c.shape)
+    ),
+    "restacked": restacked,
+    "a vector in two parts": IN_PLACE["a vector in two parts"],
+    **{name: WHOLE[name] for name in ("where", "a blend", "masked", "beams by a product")},
+}
+
+
+@pytest.mark.parametrize("name", BY_HEADS)
+def test_inside_shard_map(name):
+    mesh, heads = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P(None, None, "x")
+    specs = {"in_specs": (heads, heads, jax.P()), "out_specs": heads}
+    args = arguments(False)
+    result = run(jax.shard_map(BY_HEADS[name], mesh=mesh, **specs), *args)
+    assert_array_equal(f64(result), f64(run(BY_HEADS[name], *args)))
 
 
 def stacked_as_in_keras(cache, x, position):

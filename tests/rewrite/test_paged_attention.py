@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import jax_fp8 as fp8
 from tests.support import BF16, E4M3FN, calls, dequantized, large_ops, launches, normal, random_fp8
+from tests.support.caches import assert_in_place
 
 POOL, PAGE, B, H, G, D = 40, 16, 2, 2, 3, 8
 TABLE = np.int32([[7, 0, 39, 3, 3, 21], [12, 5, 30, 1, 8, 2]])
@@ -174,3 +175,19 @@ def test_heads_on_a_mesh(mesh):
     assert "key_pages" in text and "all-gather" not in text
     assert calls(fp8.rewrite(function), *args, target="attention") == 1
     assert_allclose(jax.jit(fp8.rewrite(function))(*args), expected, atol=2e-5)
+
+
+def test_each_layer_of_a_stack_of_pools_has_its_own_offset():
+    def layers(cache, q, new, table):
+        for i in range(3):
+            cache = [x.at[i, table[:, 0], 0].set(new[i] + q[:, :, 0] / 1000) for x in cache]
+            q = attend(q, *(merged(x[i, table]) for x in cache), LENGTHS)
+        return cache, q
+
+    wide = [jax.ShapeDtypeStruct((3, *USUAL), jnp.float32)] * 2
+    means = 30 * normal(1, (3, 1, H, D))
+    args = normal(0, (B, H, G, D)), means + normal(2, (3, B, H, D)) / 8, TABLE
+    cache = fp8.quantize_cache(wide, layers, wide, *args)
+    assert_allclose(cache[0].offset[:, 0], means, atol=0.5)
+    assert_in_place(layers, cache, *args, size=cache[0].size // 3)
+    assert not fp8.explain(layers)(cache, *args).copies

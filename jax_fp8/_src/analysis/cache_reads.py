@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jax_fp8._src.analysis.attention_inputs import is_softmax
+from jax_fp8._src.analysis.axes import Makers
 from jax_fp8._src.analysis.factors import factors_of, stored_axes
+from jax_fp8._src.analysis.page_tables import fixed_axes
 from jax_fp8._src.core.blocks import other_axes, permuted
 from jax_fp8._src.core.formats import is_wide
 from jax_fp8._src.core.moves import Lineage
@@ -63,7 +65,9 @@ def find_reads(program: Program, arrays: Sequence[Var]) -> dict[Var, Read]:
     graph = program.graph
     whole = {x: _View(x, tuple(frozenset([axis]) for axis in range(len(x.shape)))) for x in arrays}
     inputs = [frozenset([whole[var]] if var in whole else []) for var in graph.inputs]
-    views = propagate(graph, _Follow(), inputs)
+    views = propagate(
+        graph, _Follow({var: node for node in program.nodes for var in node.outputs}), inputs
+    )
     scorers, mixers = _around_softmaxes(program)
 
     reads: dict[Var, Read] = defaultdict(Read)
@@ -129,7 +133,10 @@ def _is_in_place(view: _View, var: Var, read: Read) -> bool:
     return is_unturned and permuted(var.shape, rest) == permuted(shape, rest)
 
 
+@dataclass
 class _Follow(Transfer[_Views]):
+    makers: Makers
+
     def constant(self, var: Var, value: Any) -> _Views:
         return frozenset()
 
@@ -141,7 +148,9 @@ class _Follow(Transfer[_Views]):
             pass
         elif node.name in MOVEMENTS:
             data = (view for each in inputs[: data_count(node.eqn)] for view in each)
-            views = frozenset(view._replace(axes=_moved(node, view.axes)) for view in data)
+            views = frozenset(
+                view._replace(axes=_moved(self.makers, node, view.axes)) for view in data
+            )
         elif node.name in ("mul", "div"):
             views = frozenset(view._replace(is_scaled=True) for each in inputs for view in each)
         else:
@@ -164,11 +173,13 @@ class _Follow(Transfer[_Views]):
         return frozenset(view._replace(axes=(frozenset(), *view.axes)) for view in inner)
 
 
-def _moved(node: Node, axes: Lineage) -> Lineage:
+def _moved(makers: Makers, node: Node, axes: Lineage) -> Lineage:
     moved = move_lineage(node.eqn, axes)
     if node.name != "gather":
         return moved
     # The axes of the indices run along what they index, as a page table's run along the pages.
     numbers = node.params["dimension_numbers"]
-    indexed = frozenset[int]().union(*permuted(axes, numbers.start_index_map))
+    varying = set(numbers.start_index_map) - set(fixed_axes(makers, node))
+    varying = varying or set(numbers.start_index_map[-1:])
+    indexed = frozenset[int]().union(*permuted(axes, sorted(varying)))
     return tuple(x if axis in numbers.offset_dims else indexed for axis, x in enumerate(moved))

@@ -21,6 +21,7 @@ _CONSUMERS = having(Trait.PRODUCT | Trait.REDUCES) | {
     "fp8_dequantize",
 }
 _EPILOGUE, _KEEP_ZERO, _VIEWS = map(having, (Trait.EPILOGUE, Trait.KEEPS_ZERO, Trait.VIEWS))
+_IDLE = having(Trait.IDLE)
 
 
 class Provenance(NamedTuple):
@@ -153,7 +154,8 @@ def _through_step(node: Node, inputs: Sequence[Provenance], output: Var) -> Prov
     is_input = node.name in _VIEWS and inputs[0].is_input
     is_zero = node.name in _KEEP_ZERO and inputs[0].is_zero
     facts = from_fp8, is_activation, lost_at, from_product, is_input, is_tangent
-    return Provenance(*facts, is_zero=is_zero, repeated=_repeated_axes(node))
+    repeated = inputs[0].repeated if node.name in _IDLE else _repeated_axes(node)
+    return Provenance(*facts, is_zero=is_zero, repeated=repeated)
 
 
 def _repeated_axes(node: Node) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from jax_fp8._src.analysis.axes import Axis, Makers, Seen, flattened, origin, unsplit
+from jax_fp8._src.analysis.axes import Axis, Makers, Seen, flattened, new_view, origin, unsplit
 from jax_fp8._src.core import compat
 from jax_fp8._src.core.blocks import other_axes, permuted
 from jax_fp8._src.ir.graph import Node
@@ -52,19 +52,36 @@ def find_paging(makers: Makers, vectors: Seen, position: Axis) -> Paging | None:
         return None
     entry.may_split = place.may_split = False
     entries = Seen(indices, (*table, ()))
-    fixed = tuple(
-        indexed[i] for i, x in enumerate(index_columns(makers, entries)) if not flattened(x.view)
-    )
+    fixed = fixed_axes(makers, node)
     return Paging(indexed, fixed, Seen(pool, own), page, place, entries, entry, stray)
+
+
+def fixed_axes(makers: Makers, gather: Node) -> tuple[int, ...]:
+    """Of several that it indexes, those that have the same index throughout."""
+    indices, indexed = gather.inputs[1], gather.params["dimension_numbers"].start_index_map
+    if compat.is_symbolic(indices.shape) or 0 in indices.shape:
+        return ()
+    columns = index_columns(makers, Seen(indices, (*new_view(indices.shape[:-1]), ())))
+    return tuple(indexed[i] for i, column in enumerate(columns) if not flattened(column.view))
 
 
 def index_columns(makers: Makers, indices: Seen) -> list[Seen]:
     """Each indexed axis's own indices, if they were joined."""
     join = makers.get(indices.var)
+    while join and join.name in ("pvary", "convert_element_type"):
+        join = makers.get(join.inputs[0])
     if join is None or join.name != "concatenate" or len(join.inputs) != indices.var.shape[-1]:
         return []
     is_by_column = join.params["dimension"] == len(indices.view) - 1
-    return [origin(makers, Seen(var, indices.view)) for var in join.inputs if is_by_column]
+    return [_uncast(makers, Seen(var, indices.view)) for var in join.inputs if is_by_column]
+
+
+def _uncast(makers: Makers, seen: Seen) -> Seen:
+    """With 64-bit types, JAX narrows each index."""
+    seen = origin(makers, seen)
+    while (cast := makers.get(seen.var)) and cast.name == "convert_element_type":
+        seen = origin(makers, seen.input(cast, 0))
+    return seen
 
 
 def _takes_pages(node: Node) -> bool:

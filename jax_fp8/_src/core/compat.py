@@ -1,7 +1,7 @@
 """The places where supported JAX releases differ, or where JAX's types need a helper."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -122,3 +122,23 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
 
     carries = unscanned(eqn.outvars, body.outvars)
     return unscanned(eqn.invars, body.invars) - carries, carries
+
+
+def where_they_vary(avals: Sequence[Any], trace: Callable[[], Any]) -> Any:
+    """Calls `trace` inside a `shard_map` like the one that these types come from, if any.
+
+    Only there does JAX cast a constant to vary as the array that it meets does.
+    """
+    varying = [aval for aval in avals if aval.manual_axis_type.varying]
+    mesh = varying[0].sharding.mesh if varying else None
+    entered = jax.sharding.get_abstract_mesh().manual_axes
+    if mesh is None or not (axes := set(mesh.manual_axes) - set(entered)):
+        return trace()
+    outer = mesh.update_axis_types(dict.fromkeys(axes, jax.sharding.AxisType.Auto))
+    found: list[Any] = []
+    with jax.sharding.use_abstract_mesh(outer):
+        inside = jax.shard_map(
+            lambda: found.append(trace()), mesh=outer, in_specs=(), out_specs=None, axis_names=axes
+        )
+        jax.eval_shape(inside)
+    return found[0]

@@ -45,7 +45,9 @@ def explain(
         # These read the graph as it was written, before the walk changes it.
         roles = Roles(Program(graph, arguments_of(traced, args, kwargs)))
         ledger = Ledger(functools.partial(runners.runner_of, gpu))
-        settings = Settings(casting=casting, ledger=ledger, roles=roles.dots)
+        settings = Settings(
+            casting=casting, ledger=ledger, roles=roles.dots, cache_types=traced.cache_types
+        )
         weights, heavy = inventory.weights(settings, roles), inventory.heavy_steps(graph)
         has_while = any(node.name == "while" for node, _ in counted_steps(graph))
         jax.eval_shape(functools.partial(interpret_graph, rules, settings, graph), traced.args)

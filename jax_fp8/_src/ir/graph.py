@@ -293,8 +293,12 @@ class Graph:
 
     def add_function(self, node: Node, function: Any, inputs: Sequence[Var]) -> list[Var]:
         """Appends the steps of a JAX function, under the node's name and source line."""
-        with node.context():
-            jaxpr = jax.make_jaxpr(function)(*(compat.struct_of(var.aval) for var in inputs))
+
+        def traced() -> Any:
+            with node.context():
+                return jax.make_jaxpr(function)(*(compat.struct_of(var.aval) for var in inputs))
+
+        jaxpr = compat.where_they_vary([var.aval for var in inputs], traced)
         return self._add(jaxpr, inputs, node.name_stack, (node.eqn, *node.callers))
 
     def live_nodes(self, replacements: Mapping[Node, Node]) -> list[Node]:

@@ -16,17 +16,17 @@ from jax_fp8._src.array.fp8_array import (
     held_by,
     is_fp8_array,
     stand_in,
-    to_operand,
 )
 from jax_fp8._src.array.held import Held
 from jax_fp8._src.core import compat
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.core.stand_ins import standing_in
 from jax_fp8._src.ir import state
+from jax_fp8._src.ir.emptied import Emptied, Places
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.state import Returned
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8._src.ir.unchanged import are_zeros, first_equals, paired_by_type
+from jax_fp8._src.ir.unchanged import are_zeros, first_equals
 
 _NEEDS_A_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _CLOSED_OVER = (
@@ -50,20 +50,9 @@ class _Output(NamedTuple):
     position: int
 
 
-class _Emptied(NamedTuple):
-    """Stands for zeros in the form of this cache."""
-
-    cache: Any
-
-    def operand(self) -> Operand:
-        form, x = cache_form(self.cache), to_operand(self.cache)
-        assert form is not None
-        return form.typed_as(form.zeros(x.shape, x.dtype, x.offset), x.aval())
-
-
 def _filled(leaves: Iterable[Any], outputs: Sequence[Any]) -> list[Any]:
     found = [outputs[x.position] if isinstance(x, _Output) else x for x in leaves]
-    found = [x.operand() if isinstance(x, _Emptied) else x for x in found]
+    found = [x.operand() if isinstance(x, Emptied) else x for x in found]
     return [
         from_operand(x, has_block=True, is_cache=True) if isinstance(x, Operand) else x
         for x in found
@@ -117,6 +106,11 @@ class Traced:
     def args(self) -> list[Any]:
         """The jaxpr's inputs. An Fp8Array is its data, its scale and any offset."""
         return jax.tree.leaves(self.held)
+
+    @property
+    def cache_types(self) -> frozenset[Any]:
+        caches = (x for x in self.inputs.values() if is_fp8_array(x) and cache_form(x))
+        return frozenset((x.shape, x.dtype) for x in caches)
 
     @property
     def has_refs(self) -> bool:
@@ -189,6 +183,7 @@ class _Tracing:
         # The tracers that the jaxpr returns, and the position of each by its id.
         self.outputs: list[Any] = []
         self.positions: dict[int, int] = {}
+        self.result_paths: list[Any] = []
         self.replacements: list[_Replacement] = []
         # The Fp8Arrays that a result may equal, by the position of their stand-ins as outputs.
         self.stand_ins: dict[int, Any] = {}
@@ -198,7 +193,8 @@ class _Tracing:
         traced.jaxpr = jax.make_jaxpr(self._call)(traced.held)
         if self.replacements or self.stand_ins:
             self._drop_unchanged()
-        self._keep_emptied_caches()
+        if traced.cache_types:
+            self._keep_emptied_caches()
         for each in traced.changed:
             state.refuse_shared_variables(each.original, each.new_arrays, self.arguments)
         return traced
@@ -220,7 +216,8 @@ class _Tracing:
             result = self.function(*args, **kwargs)
 
         traced = self.traced
-        results, traced.result_tree = jax.tree.flatten(result)
+        pairs, traced.result_tree = jax.tree.flatten_with_path(result)
+        self.result_paths, results = [path for path, _ in pairs], [x for _, x in pairs]
         # An Fp8Array that is returned as it came stays one.
         fp8_arrays = {id(x): leaves[i] for i, x in wide.items()}
         traced.result_leaves = [fp8_arrays.get(id(x)) or self._refer_to(x) for x in results]
@@ -267,31 +264,26 @@ class _Tracing:
         return _Changed(original, tree, leaves, new_arrays, is_returned)
 
     def _keep_emptied_caches(self) -> None:
-        """`zeros_like` keeps no link to its array, so a cache is known by its place."""
-        traced = self.traced
-        caches = [x for x in traced.inputs.values() if is_fp8_array(x) and cache_form(x)]
-        if not caches:
-            return
+        traced, places = self.traced, Places(*self.arguments)
         jaxpr, leaves = compat.open_jaxpr(traced.jaxpr)[0], traced.result_leaves
-        places = [i for i, x in enumerate(leaves) if isinstance(x, _Output) or is_fp8_array(x)]
-        results = [
-            jaxpr.outvars[x.position].aval if isinstance(x := leaves[i], _Output) else x
-            for i in places
-        ]
-        paired = dict(zip(places, paired_by_type(results, caches), strict=True))
-        tried = [i for i in places if paired[i] is not None and isinstance(leaves[i], _Output)]
         # Most steps end in writes, and need no graph.
         written = {id(x) for eqn in jaxpr.eqns if eqn.primitive.name in WRITES for x in eqn.outvars}
-        tried = [i for i in tried if id(jaxpr.outvars[leaves[i].position]) not in written]
-        zeros = are_zeros(Graph(traced.jaxpr, keeps_derivatives=False)) if tried else []
-        for i in tried:
-            if zeros[leaves[i].position]:
-                leaves[i] = _Emptied(paired[i])
+        caches = {}
+        for i, (path, leaf) in enumerate(zip(self.result_paths, leaves, strict=True)):
+            if isinstance(leaf, _Output) and id(var := jaxpr.outvars[leaf.position]) not in written:
+                caches[i] = places.cache_at(path, var.aval)
+        if not any(caches.values()):
+            return
+        zeros = are_zeros(Graph(traced.jaxpr, keeps_derivatives=False))
+        emptied = [i for i, cache in caches.items() if cache and zeros[leaves[i].position]]
+        for i in emptied:
+            leaves[i] = Emptied(caches[i])
+        if emptied:
+            self._keep_outputs({})
 
     def _drop_unchanged(self) -> None:
         """A result that only equals an Fp8Array, or a variable's old value, is that very object."""
-        traced, closed = self.traced, self.traced.jaxpr
-        graph = Graph(closed, keeps_derivatives=False)
+        graph = Graph(self.traced.jaxpr, keeps_derivatives=False)
         given = {each.old: each.callers for each in self.replacements} | self.stand_ins
         callers = {graph.outputs[position]: x for position, x in given.items()}
         equals = first_equals(graph, list(callers))
@@ -301,6 +293,11 @@ class _Tracing:
         for position, var in enumerate(equals):
             if var is not None and is_fp8_array(callers[var]):
                 idle[position] = callers[var]
+        self._keep_outputs(idle)
+
+    def _keep_outputs(self, idle: dict[int, Any]) -> None:
+        """Only those that a leaf still stands for, and that `idle` has no value for."""
+        traced = self.traced
         kept: dict[int, int] = {}
 
         def renumbered(leaf: Any) -> Any:
@@ -317,4 +314,4 @@ class _Tracing:
                 if not isinstance(each.leaves[path], _Output):
                     each.new_arrays.pop(path, None)
 
-        traced.jaxpr = compat.with_outputs(closed, list(kept))
+        traced.jaxpr = compat.with_outputs(traced.jaxpr, list(kept))

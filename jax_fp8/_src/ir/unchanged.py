@@ -5,15 +5,13 @@ Neither changes it, and so neither may turn an FP8 weight into a wide one.
 """
 
 import enum
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from jax_fp8._src.ir.graph import Body, Graph, Node, Var, is_zero_literal
 from jax_fp8._src.ir.propagate import Transfer, propagate
 from jax_fp8._src.ir.traits import Trait, having
 
-T = TypeVar("T")
 _KEEP_ZERO = having(Trait.KEEPS_ZERO)
 
 
@@ -34,20 +32,6 @@ def first_equals(graph: Graph, given: Sequence[Var]) -> list[Var | None]:
 def are_zeros(graph: Graph) -> list[bool]:
     """For each output."""
     return [fact is _Other.ZERO for fact in _facts(graph, ())]
-
-
-def paired_by_type(results: Sequence[Any], arguments: Sequence[T]) -> list[T | None]:
-    """Where as many arrays of one shape and dtype come back as went in, they do so in order."""
-
-    def type_of(x: Any) -> Any:
-        return x.shape, x.dtype
-
-    given: dict[Any, list[T]] = defaultdict(list)
-    for argument in reversed(arguments):
-        given[type_of(argument)].append(argument)
-    counts = Counter(map(type_of, results))
-    paired = {key for key, count in counts.items() if count == len(given[key])}
-    return [given[type_of(x)].pop() if type_of(x) in paired else None for x in results]
 
 
 def _facts(graph: Graph, given: Sequence[Var]) -> list[_Fact]:

@@ -19,6 +19,7 @@ from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8._src.ir.graph import Graph, Node
 from jax_fp8._src.ir.sources import is_in_a_framework, users_line
 from jax_fp8._src.ir.traits import ALL_DOTS
+from jax_fp8._src.ir.windows import is_write
 from jax_fp8._src.primitives.attention import Attention, AttentionArgs
 from jax_fp8._src.primitives.expert_gradient import ExpertGradient
 from jax_fp8._src.primitives.gemm import Gemm, GemmArgs
@@ -183,16 +184,25 @@ def _note_widening(settings: Settings, source: str, shape: Shape) -> None:
         raise RewriteError(f"the step at {source} widens a whole cache: {_CACHE_USES}")
 
 
-def note_mixed_caches(settings: Settings, graph: Graph, provenances: Provenances) -> None:
-    """A result that a dot makes of a cache, in that cache's shape, is the cache come back wide."""
+def note_wide_results(settings: Settings, graph: Graph, provenances: Provenances) -> None:
+    """Results of a cache's shape that a dot made of it, or that began as zeros, stand for it."""
     if not settings.strict and settings.ledger is None:
         return
     makers = graph.makers()
     for var in graph.outputs:
         node = makers.get(var)
-        node = makers.get(node.inputs[0]) if node and node.name == "transpose" else node
-        inputs = node.inputs if node and node.name == "dot_general" else ()
-        if node and any(provenances[x].cache and x.shape == var.shape for x in inputs):
+        while node and (node.name == "transpose" or is_write(node)):
+            node = makers.get(node.inputs[0])
+        if (
+            node is None
+            or provenances[var].cache
+            or (var.shape, var.dtype) not in settings.cache_types
+        ):
+            continue
+        inputs = node.inputs if node.name == "dot_general" else ()
+        if provenances[node.output].is_zero or any(
+            provenances[x].cache and x.shape == var.shape for x in inputs
+        ):
             _note_widening(settings, node.source, var.shape)
 
 

@@ -50,7 +50,7 @@ def _transformed(fn: Callable[P, R], settings: Settings) -> Callable[P, R]:
         leaves = jax.tree.leaves((args, kwargs), is_leaf=is_fp8_array)
         freeze([held_by(leaf) for leaf in leaves if is_fp8_array(leaf)])
         traced = trace(fn, args, kwargs)
-        asked = settings
+        asked = settings.replace(cache_types=traced.cache_types)
         if settings.casting is not None:
             arguments = arguments_of(traced, args, kwargs)
             asked = Settings(casting=dataclasses.replace(settings.casting, arguments=arguments))

@@ -66,7 +66,7 @@ def interpret_graph(
         question = functools.partial(casting.has_fp8_dots, settings, graph, provenances)
         settings = settings.replace(has_fp8_dots=functools.cache(question))
         attention_plans.replace_attention(settings, graph, provenances)
-        accounting.note_mixed_caches(settings, graph, provenances)
+        accounting.note_wide_results(settings, graph, provenances)
     outputs = _Walk(rules, settings, provenances).run(graph, args)
     return [writes.held_as(value, value.provenance.cache) for value in outputs]
 

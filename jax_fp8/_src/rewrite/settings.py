@@ -66,6 +66,9 @@ class Settings:
     # Where `explain` collects what the walk finds.
     ledger: Ledger | None = None
 
+    # The shape and dtype of each cache among the arguments, for `strict` and `explain`.
+    cache_types: frozenset[Any] = frozenset()
+
     # Whether the whole function has an FP8 dot, which lets its few-row bf16 dots use the kernels.
     has_fp8_dots: Callable[[], bool] = lambda: False
     # Of the whole function's dots, under a recipe and for `explain`.

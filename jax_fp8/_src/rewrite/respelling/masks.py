@@ -113,8 +113,10 @@ def _is_one_hot(site: Site, matrix: Var, axis: int) -> bool:
     """Whether it compares a count along this axis with something that does not vary along it."""
     view = new_view(matrix.shape)
     truth = _truth(site, Seen(matrix, view))
+    if truth is not None and not view[axis]:
+        return True
     node = site.makers.get(truth[0].var) if truth and truth[1] else None
-    if truth is None or node is None or node.name != "eq" or not view[axis]:
+    if truth is None or node is None or node.name != "eq":
         return False
     sides = [origin(site.makers, truth[0].input(node, i)) for i in (0, 1)]
     along = [x for x in sides if set(flattened(x.view)) & set(unsplit(view[axis]))]

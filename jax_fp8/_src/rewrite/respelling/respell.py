@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fp8._src.analysis import cache_flow
-from jax_fp8._src.analysis.axes import Seen, new_view, origin
+from jax_fp8._src.analysis.axes import Makers, Seen, new_view, origin
 from jax_fp8._src.core import compat
 from jax_fp8._src.ir.graph import Body, Graph, Node, Var, is_zero_literal
 from jax_fp8._src.ir.propagate import Transfer, propagate
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8._src.ir.unchanged import paired_by_type
 from jax_fp8._src.primitives.cache_form import CacheForm
 from jax_fp8._src.rewrite.respelling import masks, scatters
 from jax_fp8._src.rewrite.respelling.site import Site, Spelling
@@ -67,27 +66,30 @@ def _respell(graph: Graph, forms: Forms) -> None:
     if not any(found.values()):
         return
     renamed: dict[Var, Var] = {}
-    # A view that merges sequences has no place for their offsets, so it must not be on the way.
-    reshaped: dict[Var, Var] = {}
     as_written, graph.nodes = graph.nodes, []
     for node in as_written:
         if spelling := found.get(node):
             inputs = [renamed.get(var, var) for var in spelling.inputs]
             (renamed[node.output],) = graph.add_function(node, spelling.function, inputs)
-            if (last := graph.nodes[-1]).name == "reshape":
-                reshaped[node.output] = last.inputs[0]
-        elif node.name == "reshape" and _undoes(node, reshaped.get(node.inputs[0])):
-            renamed[node.output] = reshaped[node.inputs[0]]
         else:
             node.inputs = [renamed.get(var, var) for var in node.inputs]
             graph.nodes.append(node)
     graph.outputs = [renamed.get(var, var) for var in graph.outputs]
+    _skip_undone_reshapes(graph)
     graph.replace_nodes({})
 
 
-def _undoes(reshape: Node, source: Var | None) -> bool:
-    is_in_order = reshape.params["dimensions"] is None
-    return source is not None and is_in_order and source.aval == reshape.output.aval
+def _skip_undone_reshapes(graph: Graph) -> None:
+    """A view that merges sequences has no place for their offsets, so it must not be on the way."""
+    sources: dict[Var, Var] = {}
+    renamed: dict[Var, Var] = {}
+    for node in graph.nodes:
+        node.inputs = [renamed.get(var, var) for var in node.inputs]
+        if node.name == "reshape" and node.params["dimensions"] is None:
+            source = sources[node.output] = sources.get(node.inputs[0], node.inputs[0])
+            if source.aval == node.output.aval:
+                renamed[node.output] = source
+    graph.outputs = [renamed.get(var, var) for var in graph.outputs]
 
 
 def _is_plain(node: Node) -> bool:
@@ -98,17 +100,29 @@ def _is_plain(node: Node) -> bool:
 
 
 def _clear_in_branches(node: Node, forms: Forms) -> None:
-    """`zeros_like` keeps no link to its array. In a cache's place in a branch, it gets one."""
-    branches = [body.graph for body in node.bodies]
-    places = [i for i in range(len(node.outputs)) if any(forms.get(x.outputs[i]) for x in branches)]
-    for graph in branches if places else ():
-        makers, results = graph.makers(), [graph.outputs[i] for i in places]
-        caches = [var for var in graph.inputs if forms[var]]
-        for i, result, cache in zip(places, results, paired_by_type(results, caches), strict=True):
-            source = origin(makers, Seen(result, new_view(result.shape))).var
-            if cache is not None and is_zero_literal(source, graph.constants.get(source)):
+    """`zeros_like` keeps no link to its array. Another branch's result shows which that is."""
+    branches = [(body.graph, body.graph.makers()) for body in node.bodies]
+    for i, result in enumerate(node.outputs):
+        sources = {_source(graph, makers, forms, graph.outputs[i]) for graph, makers in branches}
+        if len(known := sources - {None}) != 1:
+            continue
+        (position,) = known
+        for graph, makers in branches:
+            assert position is not None
+            made = origin(makers, Seen(graph.outputs[i], new_view(result.shape))).var
+            cache = graph.inputs[position]
+            if cache.aval == result.aval and is_zero_literal(made, graph.constants.get(made)):
                 (graph.outputs[i],) = graph.add_function(node, _cleared, [cache])
-        graph.replace_nodes({})
+                graph.replace_nodes({})
+
+
+def _source(graph: Graph, makers: Makers, forms: Forms, var: Var) -> int | None:
+    """The input that is the cache which this comes from."""
+    while forms.get(var) and (node := makers.get(var)):
+        if (before := next((x for x in node.inputs if forms.get(x)), None)) is None:
+            return None
+        var = before
+    return graph.input_positions.get(var) if forms.get(var) else None
 
 
 def _cleared(cache: Array) -> Array:

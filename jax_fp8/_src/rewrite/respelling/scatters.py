@@ -1,6 +1,5 @@
 """Writes through a reshape, or of less than a vector, as writes of whole vectors in place."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from jax import Array, lax
 from jax_fp8._src.analysis.axes import Seen, View, flattened, new_view, unsplit
 from jax_fp8._src.analysis.page_tables import index_columns
 from jax_fp8._src.core.blocks import Shape, permuted, removed, replaced, reshape_groups
-from jax_fp8._src.ir.graph import Node
+from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.ir.windows import (
     index_inputs,
     is_write,
@@ -29,20 +28,33 @@ def written(site: Site, node: Node) -> Spelling | None:
     numbers, form = node.params.get("dimension_numbers"), site.forms[node.inputs[0]]
     if form is None or not is_write(node) or (numbers and numbers.operand_batching_dims):
         return None
-    if window_shape(node)[form.axis] == node.output.shape[form.axis]:
-        return _through_reshape(site, node)
-    if removed(window_shape(node), form.axis) == removed(node.output.shape, form.axis):
+    window, shape = window_shape(node), node.output.shape
+    is_part = window[form.axis] != shape[form.axis]
+    if is_part and removed(window, form.axis) == removed(shape, form.axis):
         return None  # A part of every vector, as when some channels are rotated, is arithmetic.
-    if numbers is None or form.axis not in numbers.scatter_dims_to_operand_dims:
-        return Spelling(functools.partial(_patch_vectors, node, form.axis), node.inputs)
-    (indices,), column = index_inputs(node), numbers.scatter_dims_to_operand_dims.index(form.axis)
-    view = (*new_view(indices.shape[:-1]), ())
-    columns = index_columns(site.makers, Seen(indices, view))
-    if not flattened(view) or (columns and not flattened(columns[column].view)):
-        return Spelling(functools.partial(_patch_vectors, node, form.axis), node.inputs)
-    if columns and not numbers.update_window_dims:
-        return _by_elements(site, node, columns, column, view)
-    return None
+    if is_part and numbers and form.axis in numbers.scatter_dims_to_operand_dims:
+        (indices,) = index_inputs(node)
+        view = (*new_view(indices.shape[:-1]), ())
+        columns = index_columns(site.makers, Seen(indices, view))
+        column = numbers.scatter_dims_to_operand_dims.index(form.axis)
+        if flattened(view) and (not columns or flattened(columns[column].view)):
+            has_elements = columns and not numbers.update_window_dims
+            return _by_elements(site, node, columns, column, view) if has_elements else None
+    target = _unviewed(site, node) or node.inputs[0]
+    own_form = site.forms[target]
+    if own_form is None or not (is_part or target is not node.inputs[0]):
+        return None
+
+    def write(array: Array, *inputs: Array) -> Array:
+        windows, starts, fits = _windows(node, inputs)
+        if target.shape != shape:
+            array = array.reshape(target.shape)
+            windows, starts, fits = _reshaped(windows, starts, fits, shape, target.shape)
+        if is_part:
+            windows = _patched(array, windows, starts, fits, own_form.axis)
+        return _scatter(array, windows, starts, fits).reshape(shape)
+
+    return Spelling(write, node.inputs)
 
 
 def _windows(node: Node, inputs: Sequence[Array]) -> tuple[Array, Starts, Array]:
@@ -69,17 +81,16 @@ def _scatter(array: Array, windows: Array, starts: Starts, fits: Array) -> Array
     return lax.scatter(array, corners, windows, numbers, mode="drop")
 
 
-def _patch_vectors(node: Node, axis: int, array: Array, *inputs: Array) -> Array:
-    """Reads the vectors, replaces the same part of each, and writes them back."""
-    parts, starts, fits = _windows(node, inputs)
+def _patched(array: Array, parts: Array, starts: Starts, fits: Array, axis: int) -> Array:
+    """Whole vectors, with the same part of each replaced. It takes that axis out of `starts`."""
     first = starts.pop(axis)[0]
     axes = tuple(sorted(starts))
     numbers = lax.GatherDimensionNumbers(tuple(range(1, parts.ndim)), (), axes)
     sizes = replaced(parts.shape[1:], axis, array.shape[axis])
-    corners = _corners(starts, fits, array.ndim)[:, axes]
-    old = lax.gather(array, corners, numbers, sizes, mode="clip")
-    vectors = lax.dynamic_update_slice_in_dim(old, parts, first, axis + 1)
-    return _scatter(array, vectors, starts, fits)
+    old = lax.gather(
+        array, _corners(starts, fits, array.ndim)[:, axes], numbers, sizes, mode="clip"
+    )
+    return lax.dynamic_update_slice_in_dim(old, parts, first, axis + 1)
 
 
 def _by_elements(
@@ -108,44 +119,41 @@ def _by_elements(
     return Spelling(write, node.inputs)
 
 
-def _through_reshape(site: Site, node: Node) -> Spelling | None:
-    """XLA copies an array whose reshaped view is written in place, as by a flat slot."""
-    view, window = site.makers.get(node.inputs[0]), window_shape(node)
+def _unviewed(site: Site, write: Node) -> Var | None:
+    """The array whose reshaped view this writes to, as by a flat slot. XLA would copy that."""
+    view = site.makers.get(write.inputs[0])
+    while view and is_write(view):
+        view = site.makers.get(view.inputs[0])
     if view is None or view.name != "reshape" or view.params["dimensions"] is not None:
         return None
-    old, new = view.inputs[0].shape, node.output.shape
-    groups = list(reshape_groups(old, new))
-    # A window must be whole in each group of axes that are merged or split, or be one line of it.
-    for _, targets in groups:
-        is_cut = permuted(window, targets) != permuted(new, targets)
-        if is_cut and math.prod(permuted(window, targets[:-1])) != 1:
+    window, shape = window_shape(write), write.output.shape
+    # In each group of axes that are merged or split, a window must be whole, or else one line.
+    for _, axes in reshape_groups(view.inputs[0].shape, shape):
+        is_cut = permuted(window, axes) != permuted(shape, axes)
+        if is_cut and math.prod(permuted(window, axes[:-1])) != 1:
             return None
-    if not site.forms[view.inputs[0]] or view.output.uses != 1:
-        return None
-    return Spelling(functools.partial(_write_unviewed, node), [view.inputs[0], *node.inputs[1:]])
+    return view.inputs[0] if site.forms[view.inputs[0]] else None
 
 
-def _write_unviewed(node: Node, array: Array, *inputs: Array) -> Array:
-    windows, given, fits = _windows(node, inputs)
-    new, starts = node.output.shape, Starts()
-    shape: Shape = (1,) * array.ndim
-    for sources, targets in reshape_groups(array.shape, new):
-        sizes, last = permuted(array.shape, sources), targets[-1]
-        if not any(axis in given for axis in targets) or len(sources) == len(targets) == 1:
-            widths = sizes if len(sources) > 1 or len(targets) > 1 else [windows.shape[last + 1]]
-            starts |= {sources[0]: given[last]} if last in given else {}
-            for axis, width in zip(sources, widths, strict=True):
-                shape = replaced(shape, axis, width)
-            continue
-        # Each place of the window's line becomes a window of its own.
-        width = windows.shape[last + 1]
-        lines = jnp.moveaxis(windows, last + 1, 1)
-        windows = lax.expand_dims(lines.reshape(-1, *lines.shape[2:]), [last + 1])
-        given, starts = ({a: x.repeat(width) for a, x in each.items()} for each in (given, starts))
-        steps, fits = jnp.tile(jnp.arange(width), len(fits)), fits.repeat(width)
-        corner = tuple(given.get(axis, 0 * steps) for axis in targets)
-        flat = jnp.ravel_multi_index(corner, permuted(new, targets), mode="clip") + steps
-        starts |= zip(
-            sources, (x.astype(np.int32) for x in jnp.unravel_index(flat, sizes)), strict=True
-        )
-    return _scatter(array, windows.reshape(-1, *shape), starts, fits).reshape(new)
+def _reshaped(
+    windows: Array, given: Starts, fits: Array, view: Shape, shape: Shape
+) -> tuple[Array, Starts, Array]:
+    """Windows of a view, as windows of the array of this shape."""
+    starts, widths = Starts(), dict[int, int]()
+    for own, viewed in reshape_groups(shape, view):
+        sizes, last = permuted(shape, own), viewed[-1]
+        if not any(axis in given for axis in viewed):
+            widths |= zip(own, sizes, strict=True)
+        elif len(own) == len(viewed) == 1:
+            starts[own[0]], widths[own[0]] = given[last], windows.shape[last + 1]
+        else:
+            # Each place of the window's line becomes a window of its own.
+            width, lines = windows.shape[last + 1], jnp.moveaxis(windows, last + 1, 1)
+            windows = lax.expand_dims(lines.reshape(-1, *lines.shape[2:]), [last + 1])
+            given = {axis: x.repeat(width) for axis, x in given.items()}
+            starts = {axis: x.repeat(width) for axis, x in starts.items()}
+            steps, fits = jnp.tile(jnp.arange(width), len(fits)), fits.repeat(width)
+            corner = tuple(given.get(axis, 0 * steps) for axis in viewed)
+            flat = jnp.ravel_multi_index(corner, permuted(view, viewed), mode="clip") + steps
+            starts |= zip(own, jnp.unravel_index(flat.astype(np.int32), sizes), strict=True)
+    return windows.reshape(-1, *(widths.get(axis, 1) for axis in range(len(shape)))), starts, fits

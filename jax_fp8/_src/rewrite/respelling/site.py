@@ -14,7 +14,8 @@ from jax_fp8._src.primitives.cache_form import CacheForm
 
 # More steps than this make no mask or index that is worth evaluating.
 _MOST_STEPS = 16
-_SIMPLE = (having(Trait.MOVES | Trait.EPILOGUE) - {"all_gather", "pvary"}) | {"iota"}
+_IDLE = having(Trait.IDLE)
+_SIMPLE = (having(Trait.MOVES | Trait.EPILOGUE) - {"all_gather"}) | {"iota"}
 
 
 class Spelling(NamedTuple):
@@ -55,6 +56,8 @@ class Site:
                 if (steps := steps + 1) > _MOST_STEPS:
                     return None
                 waiting += missing
+            elif node.name in _IDLE:
+                values[each] = values[node.inputs[0]]
             else:
                 with jax.ensure_compile_time_eval():
                     results = compat.bind_again(node.eqn, [values[x] for x in node.inputs])

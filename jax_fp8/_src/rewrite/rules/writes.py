@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jax_fp8._src.analysis.fp8_flow import Provenances
 from jax_fp8._src.core import compat, primitive_moves
+from jax_fp8._src.core.blocks import Blocks, Shape
 from jax_fp8._src.core.formats import BF16, BOOL, is_fp8, is_wide
 from jax_fp8._src.core.moves import NeedsWidening
 from jax_fp8._src.core.operand import Operand
@@ -97,26 +98,33 @@ def _masked(step: Step, form: CacheForm) -> Operand | None:
     found = [lookback.try_operand_of(x) if x.provenance.cache else None for x in step.inputs]
     offset = recentring.first_offset(found)
     is_new = [not (x.provenance.cache or x.provenance.is_zero) for x in step.inputs[1:]]
-    if offset is None and not any(is_new):
+    # A `cond` under `vmap` chooses by an integer.
+    is_by_integer = step.name == "select_n" and step.inputs[0].dtype != BOOL
+    if offset is None and not any(is_new) and not is_by_integer:
         return None
     if step.name == "pad":
         x = as_cache(step.inputs[0], form)
         return recentring.pad_with_zeros(form, x, step.params["padding_config"])
     which, *cases = step.inputs
-    if which.dtype != BOOL or len(cases) != 2:
+    if len(cases) != 2:
         return None
     shape = step.output.shape
-    mask = lookback.blocks_of(which, shape)
+    mask = _at_its_own_size(which, shape).map(lambda values: values > 0)
     if mask.varies_along([form.axis]):
         return None
 
     def held(value: Value) -> Operand:
         if value.provenance.cache:
             return form.around(as_cache(value, form), offset)
-        vectors = lookback.blocks_of(value, shape, keep_rounding=True).broadcastable()
+        vectors = _at_its_own_size(value, shape).broadcastable()
         return form.repeating(vectors.astype(value.dtype), shape, offset)
 
     return recentring.select(mask, *map(held, cases))
+
+
+def _at_its_own_size(value: Value, shape: Shape) -> Blocks:
+    step = value.made_by("pvary")
+    return lookback.blocks_of(step.inputs[0] if step else value, shape, keep_rounding=True)
 
 
 def on_array(settings: Settings, step: Step) -> Sequence[Array | Entry] | None:
