@@ -51,6 +51,16 @@ def test_totals_come_first():
     assert "tied table" in reasons(report)["table"] and "tied table" in report.dots[2].reason
 
 
+def test_under_a_recipe_the_advice_suits_training():
+    def only_w(dot):
+        return dot.path == "w"
+
+    report = fp8.explain(tied, "rowwise", where=only_w)(TIED, TOKENS)
+    assert report.fp8_share == D / (2 * D + 100)
+    assert "the recipe takes none of its dots" in reasons(report)["v"]
+    assert "quantize_params" not in str(report)
+
+
 def test_loops_count_by_their_length():
     def model(p, x):
         def layer(x, w):
