@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import jax_fp8 as fp8
 from jax_fp8 import _native
 from tests.support import run_python
 
@@ -50,9 +51,11 @@ def test_the_report_when_jax_cannot_start():
 
 
 def test_an_unbuilt_clone_does_not_hide_the_installed_package(tmp_path):
-    package, clone, site = Path(_native.__file__).parent, tmp_path / "clone", tmp_path / "site"
+    package, clone, site = Path(fp8.__file__).parent, tmp_path / "clone", tmp_path / "site"
     shutil.copytree(package, clone / "jax_fp8", ignore=shutil.ignore_patterns("*.so"))
     shutil.copytree(package, site / "jax_fp8")
+    # An editable install keeps the extension apart from the sources.
+    shutil.copy(_native.__file__, site / "jax_fp8")
     # Without `site`, no editable install gets to redirect the imports.
     code = "-S", "-c", "import jax_fp8 as fp8; print(fp8.load.__code__.co_filename)"
     libraries = sysconfig.get_path("purelib")
