@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jax_fp8 as fp8
-from examples import quantizing
 from examples.llama_model import Config, empty_cache, forward, random_tensors
 from tests.support.optional import import_or_skip
 
@@ -110,6 +109,10 @@ def test_layers_that_differ(tmp_path):
 def test_a_calibrated_model_with_a_tied_head(tmp_path):
     settings = SETTINGS | {"tie_word_embeddings": True}
     batches = np.random.default_rng(0).integers(0, 96, (2, 32)).tolist()
-    params8 = quantizing.quantize(*wide_model(settings), "float32", batches)
+    config, params = wide_model(settings)
+    calibration = [
+        (jnp.array(x), jnp.array(0), empty_cache(config, 32, "float32")) for x in batches
+    ]
+    params8 = quantized(config, params, where=lambda _: True, calibration=calibration)
     assert isinstance(params8["model.embed_tokens.weight"], fp8.Fp8Array)
     assert_served(tmp_path, settings, params8)

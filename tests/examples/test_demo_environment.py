@@ -80,4 +80,4 @@ def test_chat(tmp_path):
     process = run(
         "-m", "examples.llama", write_chat_model(tmp_path), "--chat", "--prompt=Hi", "--tokens=3"
     )
-    assert "7 in FP8" in process.stderr and "tokens a second" in process.stderr
+    assert "8 in FP8" in process.stderr and "tokens a second" in process.stderr

@@ -154,6 +154,8 @@ def test_random_transformations(seed):
         function = transformed(fp8.rewrite)
         # A custom rule's gradient can be had without any product.
         is_shortcut = "grad" in names and {"custom_jvp", "custom_vjp"} & set(names)
-        actual = function(x, w) if is_shortcut else run_on_kernels(function, x, w)
+        # Around an offset there is no exact zero, so padding with zeros widens the weight.
+        is_widened = w.offset is not None and " pad[" in str(jax.make_jaxpr(function)(x, w))
+        actual = function(x, w) if is_shortcut or is_widened else run_on_kernels(function, x, w)
     tolerance = 1e-5 * np.abs(expected).max()
     assert_allclose(f64(actual), expected, rtol=0, atol=tolerance, err_msg=str((names, kind)))
