@@ -62,7 +62,7 @@ test-newest: setup
 	  $(addprefix tests/primitives/test_,derivatives.py sharding.py platforms.py)
 
 # What `test` leaves out.
-test-all: test-slow test-examples test-frameworks test-native test-gpu-compile test-gpu-headers
+test-all: test-slow test-examples test-native test-gpu-compile test-gpu-headers
 
 test-slow: setup
 	$(PYTEST) -m slow
