@@ -83,7 +83,8 @@ LEVEL_TEST(deep_fp8_vectors_meet_bf16_terms) {
                                        any_of({kE4M3FN, kE4M3FNUZ, kE5M2FNUZ, kE3M4}), along_depth);
       CHECK(runs_on_terms(attend, level));
       add_window(attend, length / 4 + 1, length);
-      CHECK(runs_on_terms(attend, level));
+      // That hides a lone key, and rows that see none take the mean.
+      CHECK(runs_on_terms(attend, level) == (length > 1));
     }
   }
   CHECK(runs_on_terms(random_attention({1, 9, 1, 3, cpu::kMaxDepth + 6, 64}), level));
