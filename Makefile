@@ -79,11 +79,13 @@ test-frameworks: $(FRAMEWORKS_VENV)/.frameworks
 	  $(FRAMEWORKS_VENV)/bin/python -m pytest -q -m frameworks tests/frameworks
 
 # NNX and Qwix do not import on the newest jax, so their tests also get the last one that they do.
+# That one needs SciPy, and the newest does not bring it.
 LIBRARY_JAX = $(abspath $(VENV))/library-jax
 
 test-libraries: setup
 	jax=$$($(PYTHON) -c 'from tests.support.optional import *; print(*THEIR_NEWEST_JAX, sep=".")'); \
-	  $(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(LIBRARY_JAX) jax==$$jax jaxlib==$$jax
+	  $(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(LIBRARY_JAX) \
+	    jax==$$jax jaxlib==$$jax scipy
 	PYTHONPATH=$(LIBRARY_JAX) XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow" \
 	  $(shell grep -rlE --include='test_*.py' 'skip."(flax.nnx|qwix)' tests)
 
