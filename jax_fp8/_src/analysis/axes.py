@@ -105,6 +105,13 @@ def origin(makers: Makers, seen: Seen, *, through_casts: bool = True) -> Seen:
     return seen
 
 
+def made_by(makers: Makers, seen: Seen, *names: str) -> tuple[Node | None, Seen]:
+    """Its origin, and the node that made that if it has one of these names."""
+    seen = origin(makers, seen)
+    node = makers.get(seen.var)
+    return (node if node is not None and node.name in names else None), seen
+
+
 def _view_before(node: Node, view: View, through_casts: bool) -> View | None:
     if node.name in _IDLE:
         return view

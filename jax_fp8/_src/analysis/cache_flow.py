@@ -46,10 +46,10 @@ def form_after(
     if node.name not in MOVEMENTS:
         return None
     data = zip(node.inputs[: data_count(node.eqn)], forms, strict=False)
-    return next((moved(node, var, form, output) for var, form in data if form), None)
+    return next((_moved(node, var, form, output) for var, form in data if form), None)
 
 
-def moved(node: Node, source: Var, form: CacheForm, output: Var) -> CacheForm | None:
+def _moved(node: Node, source: Var, form: CacheForm, output: Var) -> CacheForm | None:
     marked = tuple(frozenset([axis]) for axis in range(len(source.shape)))
     lineage = move_lineage(node.eqn, marked)
     places = [axis for axis, origins in enumerate(lineage) if form.axis in origins]

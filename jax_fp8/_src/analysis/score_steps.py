@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jax_fp8._src.analysis.axes import Seen, View, flattened, origin, unsplit
+from jax_fp8._src.analysis.axes import Seen, View, flattened, made_by, origin, unsplit
 from jax_fp8._src.analysis.score_sides import Allowance, Choice, SideReader, key_of
 from jax_fp8._src.core.formats import F16, is_wide
 from jax_fp8._src.ir.graph import Node
@@ -44,9 +44,7 @@ class ScoreReader:
         return origin(self.sides.makers, seen)
 
     def made_by(self, seen: Seen, *names: str) -> tuple[Node | None, Seen]:
-        seen = self.origin(seen)
-        node = self.sides.makers.get(seen.var)
-        return (node if node is not None and node.name in names else None), seen
+        return made_by(self.sides.makers, seen, *names)
 
     def stop_at(self, seen: Seen) -> None:
         if (node := self.sides.makers.get(self.origin(seen).var)) is not None:

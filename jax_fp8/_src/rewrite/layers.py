@@ -18,6 +18,7 @@ from jax_fp8._src.analysis.axes import Makers, is_strided
 from jax_fp8._src.core import compat
 from jax_fp8._src.core.blocks import other_axes, permuted, removed
 from jax_fp8._src.core.formats import FLOATS, is_one_of
+from jax_fp8._src.core.primitive_moves import MOVEMENTS
 from jax_fp8._src.ir.graph import Graph, Node, Var
 from jax_fp8._src.ir.windows import index_inputs, is_write, update_position, window_shape
 
@@ -105,9 +106,10 @@ def _returned(graph: Graph, makers: Makers, node: Node) -> list[_Layer]:
 
 def _entries(makers: Makers, node: Node | None, depth: int = 2) -> list[tuple[Place, Var]]:
     """What the node stacks. Each layer may itself be a stack, of its keys and its values."""
-    if node is None or node.name not in ("stack", "concatenate") or not depth:
+    joins = MOVEMENTS[node.name].joins if node and node.name in MOVEMENTS else None
+    if node is None or joins is None or not depth:
         return []
-    axis = node.params["axis" if node.name == "stack" else "dimension"]
+    axis = node.params[joins]
     if len(node.inputs) != node.output.shape[axis]:
         return []
     found = []

@@ -1,1 +1,1 @@
-"""Other spellings of a write to a cache, turned into those that keep it one. No value changes."""
+"""Other spellings of a write to a cache, turned into those that keep it one."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_fp8._src.analysis.axes import Seen, flattened, new_view, origin, unsplit
+from jax_fp8._src.analysis.axes import Seen, flattened, made_by, new_view, origin, unsplit
 from jax_fp8._src.core.blocks import other_axes
 from jax_fp8._src.core.formats import BOOL
 from jax_fp8._src.ir.graph import Node, Var
@@ -19,7 +19,7 @@ from jax_fp8._src.rewrite.respelling.site import Site, Spelling
 
 def _truth(site: Site, given: Seen) -> tuple[Seen, bool] | None:
     """The booleans that the zeros and ones come from, and whether a one stands for true."""
-    node, seen = site.made_by(given, "convert_element_type", "not", "sub")
+    node, seen = made_by(site.makers, given, "convert_element_type", "not", "sub")
     if node is None:
         return (seen, True) if seen.var.dtype == BOOL else None
     if node.name == "sub" and not _is_one(site, seen.input(node, 0)):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_fp8._src.analysis.axes import Makers, Seen, origin
+from jax_fp8._src.analysis.axes import Makers
 from jax_fp8._src.core import compat
-from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.graph import Graph, Var
 from jax_fp8._src.ir.traits import Trait, having
 from jax_fp8._src.primitives.cache_form import CacheForm
 
@@ -33,11 +33,6 @@ class Site:
     makers: Makers
     # For each variable that would be a cache if every step before it had been respelled.
     forms: Mapping[Var, CacheForm | None]
-
-    def made_by(self, seen: Seen, *names: str) -> tuple[Node | None, Seen]:
-        seen = origin(self.makers, seen)
-        node = self.makers.get(seen.var)
-        return (node if node is not None and node.name in names else None), seen
 
     def known(self, var: Var) -> Any:
         """Its value, if it comes from constants alone. Otherwise None."""
