@@ -9,8 +9,8 @@ add_library(jax_fp8_cpu STATIC
   gemm/stream_product.cc
   quantize/converter.cc quantize/quantize.cc
   reduce/reduce.cc reduce/window_folder.cc
-  runtime/caches.cc runtime/gather.cc runtime/infinities.cc runtime/levels.cc runtime/parallel.cc
-  runtime/scratch.cc runtime/self_check.cc runtime/trial.cc)
+  runtime/caches.cc runtime/cores.cc runtime/gather.cc runtime/infinities.cc runtime/levels.cc
+  runtime/parallel.cc runtime/scratch.cc runtime/self_check.cc runtime/trial.cc)
 find_package(Threads REQUIRED)
 target_link_libraries(jax_fp8_cpu PUBLIC jax_fp8_core Threads::Threads)
 

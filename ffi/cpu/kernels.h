@@ -64,6 +64,7 @@ struct StreamArgs {
   float* partial;     // Along N: room like `out`'s, and one row more.
   int64_t l2_floats;  // For staged_along_k: how much of `few` stays in cache.
   int terms;          // With pack_tiles: the bf16 terms of each row.
+  bool in_order;      // For stream_along_k: Tuning::streams_in_order.
 };
 
 struct StreamKernel {

@@ -40,8 +40,10 @@ struct Tuning {
   Costs costs = {};
   // Multiply-adds that a core does while it reads one byte from memory.
   int64_t multiplies_per_byte;
-  // A core takes about as long to read this much as to wake another.
-  int64_t bytes_per_thread = 256 << 10;
+  // A core takes about as long to read this much as to start a helper.
+  int64_t bytes_per_thread = 128 << 10;
+  // Whether memory serves one stream in address order faster than several at once, as a Zen's does.
+  bool streams_in_order = false;
   // Whether L3 is as slow as a Xeon's, where short tiles wait for their shared panels.
   bool slow_l3 = false;
   // Whether the bf16 tile is so fast that packing panels again beats fetching shared ones.

@@ -1,7 +1,9 @@
 #include "cpu/runtime/handlers.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "cpu/runtime/cores.h"
 #include "cpu/runtime/levels.h"
 #include "cpu/targets.h"
 #include "xla_call.h"
@@ -15,8 +17,9 @@ template <size_t kRow>
 ffi::Error execute(ffi::ThreadPool threads, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    RawAttributes attributes) {
   return guarded(kTargets[kRow].name, [&] {
-    const Pool pool{threads.num_threads(),
-                    [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
+    const Pool pool{std::min<int64_t>(threads.num_threads(), usable_cores()),
+                    [&](std::function<void()> task) { threads.Schedule(std::move(task)); },
+                    true};
     kTargets[kRow].run(read_call(operands, results, attributes), current_level().kernels, pool);
   });
 }

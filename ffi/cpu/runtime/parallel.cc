@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -12,6 +15,62 @@
 #include "formats.h"
 
 namespace jax_fp8::cpu {
+namespace {
+
+// About what it costs to sleep and be woken, and longer than most gaps between a model's products.
+constexpr std::chrono::microseconds kMoment(100);
+
+// Returns whether it became true within a moment.
+template <typename Condition>
+bool poll(Condition condition) {
+  if (condition()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + kMoment;
+  while (std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
+    if (condition()) return true;
+  }
+  return false;
+}
+
+// Where a helper stands by, and is handed its next job.
+class alignas(64) Mailbox {
+ public:
+  // Fails if nobody stands by.
+  bool deliver(std::shared_ptr<Job> job) {
+    if (!change(kWaiting, kFilling)) return false;
+    job_ = std::move(job);
+    state_ = kFull;
+    return true;
+  }
+
+  // Null if none comes within a moment.
+  std::shared_ptr<Job> await() {
+    if (!change(kVacant, kWaiting)) return nullptr;
+    while (!poll([&] { return state_ == kFull; })) {
+      if (change(kWaiting, kVacant)) return nullptr;
+    }
+    std::shared_ptr<Job> job = std::move(job_);
+    state_ = kVacant;
+    return job;
+  }
+
+ private:
+  enum State { kVacant, kWaiting, kFilling, kFull };
+
+  bool change(State from, State to) { return state_.compare_exchange_strong(from, to); }
+
+  std::atomic<State> state_ = kVacant;
+  std::shared_ptr<Job> job_;
+};
+
+// One for each helper's number. They are never destroyed, since a helper may outlive main().
+Mailbox* mailbox_of(int64_t thread) {
+  constexpr int64_t kCount = 256;
+  static Mailbox* const all = new Mailbox[kCount];
+  return thread < kCount ? all + thread : nullptr;
+}
+
+}  // namespace
 
 // Outlives the call, because the pool may start a helper after the work is done.
 class Job : public std::enable_shared_from_this<Job> {
@@ -21,6 +80,7 @@ class Job : public std::enable_shared_from_this<Job> {
       : pool_(&pool),
         worker_(&worker),
         threads_(threads),
+        helpers_stand_by_(pool.helpers_stand_by),
         stages_(stage_ends.size()),
         stretches_(stage_ends.size() * threads) {
     int64_t start = 0;
@@ -39,14 +99,13 @@ class Job : public std::enable_shared_from_this<Job> {
 
   void help(int64_t thread) {
     if (!(state_.fetch_add(1, std::memory_order_acquire) & kClosed)) work(thread);
-    state_.fetch_sub(1, std::memory_order_release);
+    if (--state_ == kClosed) wake_sleepers();
   }
 
   void finish() {
     work(0);
-    state_.fetch_or(kClosed, std::memory_order_relaxed);
-    // Helpers are each within one task of the end, which is sooner than a sleeper would wake.
-    while (state_.load(std::memory_order_acquire) != kClosed) std::this_thread::yield();
+    state_ |= kClosed;
+    wait_until([&] { return state_ == kClosed; });
     if (failure_) std::rethrow_exception(failure_);
   }
 
@@ -72,8 +131,8 @@ class Job : public std::enable_shared_from_this<Job> {
   bool leave_stage(int64_t stage, int64_t finished) {
     if (stage + 1 == std::ssize(stages_)) return false;
     std::atomic<int64_t>& unfinished = stages_[stage].unfinished;
-    if (finished > 0) unfinished.fetch_sub(finished, std::memory_order_release);
-    while (unfinished.load(std::memory_order_acquire) > 0 && !failed_) std::this_thread::yield();
+    if (finished > 0 && (unfinished -= finished) == 0) wake_sleepers();
+    wait_until([&] { return unfinished == 0 || failed_; });
     return !failed_;
   }
 
@@ -90,12 +149,34 @@ class Job : public std::enable_shared_from_this<Job> {
   // Waking a thread is a system call, so each thread wakes a few and they wake the rest.
   static constexpr int64_t kWokenByEach = 4;
 
+  template <typename Condition>
+  void wait_until(Condition condition) {
+    if (poll(condition)) return;
+    std::unique_lock lock(mutex_);
+    has_slept_ = true;
+    changed_.wait(lock, condition);
+  }
+
+  void wake_sleepers() {
+    if (!has_slept_) return;
+    const std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+  void start_helper(int64_t helper) {
+    Mailbox* mailbox = helpers_stand_by_ ? mailbox_of(helper) : nullptr;
+    if (mailbox && mailbox->deliver(shared_from_this())) return;
+    pool_->schedule([first = shared_from_this(), helper, mailbox] {
+      for (auto job = first; job; job = mailbox ? mailbox->await() : nullptr) job->help(helper);
+    });
+  }
+
   void wake_helpers(int64_t thread) {
     const int64_t first = thread * kWokenByEach + 1;
     try {
       for (int64_t helper = first; helper < std::min(first + kWokenByEach, threads_); ++helper) {
         if (stages_.back().open_stretches.load(std::memory_order_relaxed) == 0) return;
-        pool_->schedule([job = shared_from_this(), helper] { job->help(helper); });
+        start_helper(helper);
       }
     } catch (const std::bad_alloc&) {
       // The threads that did start can do it all.
@@ -111,17 +192,21 @@ class Job : public std::enable_shared_from_this<Job> {
       (*worker_)(queue);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
+      wake_sleepers();
     }
   }
 
   const Pool* pool_;
   const std::function<void(TaskQueue&)>* worker_;
   const int64_t threads_;
+  const bool helpers_stand_by_;
   std::vector<Stage> stages_;
   std::vector<Stretch> stretches_;               // [stage][thread]
   alignas(64) std::atomic<uint32_t> state_ = 0;  // kClosed, plus the helpers at work.
-  std::atomic<bool> failed_ = false;
+  std::atomic<bool> failed_ = false, has_slept_ = false;
   std::exception_ptr failure_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
 };
 
 std::optional<int64_t> TaskQueue::take() {

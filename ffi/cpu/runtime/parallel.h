@@ -12,6 +12,9 @@ struct Pool {
   int64_t threads = 1;
   // Any thread that is at work on a call may use it.
   std::function<void(std::function<void()>)> schedule = {};
+  // Whether a helper that has finished waits a moment for the next call. In a model that comes
+  // sooner than the pool could wake it again.
+  bool helpers_stand_by = false;
 };
 
 class Job;
@@ -36,8 +39,8 @@ class TaskQueue {
 // finished.
 //
 // A thread only ever waits for a task that another one is running, never for a helper to start, so
-// a busy pool cannot deadlock it. Workers run with IEEE subnormals, whatever their thread's mode
-// was. A worker's exception is thrown here.
+// a busy pool cannot deadlock it. After a moment it waits asleep. Workers run with IEEE subnormals,
+// whatever their thread's mode was. A worker's exception is thrown here.
 void run_stages(const Pool& pool, int64_t threads, std::span<const int64_t> stage_ends,
                 const std::function<void(TaskQueue&)>& worker);
 

@@ -41,7 +41,8 @@ inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
                                                    .paired_nk = {0, 0.55},
                                                    .paired_kn = {0, 0.47},
                                                    .blocked_bf16 = {9.25, 0.42}},
-                                         .multiplies_per_byte = 8};
+                                         .multiplies_per_byte = 8,
+                                         .streams_in_order = true};
 
 // Sapphire Rapids and later. A strip of 32 rows by 256 words is two thirds of L1. One or two rows
 // stream in f32, since vdpbf16ps is slow here.

@@ -9,6 +9,8 @@ namespace {
 
 // The hardware's prefetcher does most of the work, but it stops at the end of a page.
 constexpr int kBytesAhead = 512;
+// Rows that are read side by side but lie end to end are fetched in order, this far past their end.
+constexpr int kBytesPastRows = 2048;
 
 // How a stream kernel along K multiplies a chunk: as four vectors of f32. They come in sets of
 // kInterleaved, which deal a stretch of the chunk out among them, lane by lane.
@@ -31,7 +33,12 @@ class DotRows {
         stride_(spread * args.weight.stride * size_of(kType)),
         few_stride_(args.few_stride),
         weight_(static_cast<const char*>(advance(args.weight.data, kType, n * args.weight.stride))),
-        few_(args.few) {}
+        few_(args.few) {
+    const bool end_to_end = spread == 1 && args.weight.stride == args.weight.cols;
+    ahead_ = weight_ + (end_to_end ? kColumns * stride_ + kBytesPastRows : kBytesAhead);
+    ahead_stride_ = end_to_end ? kBytes : stride_;
+    ahead_step_ = end_to_end ? kColumns * kBytes : kBytes;
+  }
 
   // Sums each run, and then scales it.
   JAX_FP8_INLINE void by_runs() {
@@ -120,7 +127,8 @@ class DotRows {
     };
     for (; count >= kChunk; count -= kChunk, ++chunk) {
       JAX_FP8_UNROLL
-      for (int j = 0; j < kColumns; ++j) __builtin_prefetch(weight_ + j * stride_ + kBytesAhead);
+      for (int j = 0; j < kColumns; ++j) __builtin_prefetch(ahead_ + j * ahead_stride_);
+      ahead_ += ahead_step_;
       step(weight_, stride_);
       weight_ += kBytes;
       few_ += kVectors * kLanes;
@@ -150,6 +158,8 @@ class DotRows {
   const int64_t n_, spread_, stride_, few_stride_;
   const char* weight_;
   const float* few_;
+  const char* ahead_;
+  int64_t ahead_stride_, ahead_step_;
 };
 
 // kBlock is the length of a run that a chunk holds whole, or 0 for any other.
@@ -166,10 +176,13 @@ __attribute__((noinline)) bool stream_rows(const StreamArgs& args) {
   };
   // As many weight rows at once as the registers hold sums for.
   constexpr int kColumns = kRows == 1 || kRegisters == 32 ? 4 : 2;
-  // Rows far apart make several long streams, which keep more lines in flight than one does.
-  const int64_t spread = args.weight.rows / kColumns;
-  for (int64_t n = 0; n < spread; ++n) dot.template operator()<kColumns>(n, spread);
-  for (int64_t n = spread * kColumns; n < args.weight.rows; ++n) dot.template operator()<1>(n, 0);
+  // Rows far apart make several long streams, which keep more lines in flight on most CPUs.
+  const int64_t passes = args.weight.rows / kColumns;
+  const bool in_order = args.in_order && args.weight.stride == args.weight.cols;
+  for (int64_t i = 0; i < passes; ++i) {
+    dot.template operator()<kColumns>(in_order ? i * kColumns : i, in_order ? 1 : passes);
+  }
+  for (int64_t n = passes * kColumns; n < args.weight.rows; ++n) dot.template operator()<1>(n, 0);
   return !method.met_non_finite();
 }
 
