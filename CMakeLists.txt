@@ -13,9 +13,9 @@ add_compile_options(-Werror=switch)
 
 # What every backend shares: validation and problem descriptions.
 add_library(jax_fp8_core STATIC
-  ffi/attention_problem.cc ffi/call.cc ffi/epilogue.cc ffi/gemm_problem.cc ffi/quantize_problem.cc
-  ffi/reduce_problem.cc ffi/roles.cc ffi/row_groups.cc ffi/scale_blocks.cc ffi/score_program.cc
-  ffi/write_problem.cc)
+  ffi/attention_problem.cc ffi/call.cc ffi/epilogue.cc ffi/gemm_problem.cc ffi/multi_gemm_problem.cc
+  ffi/quantize_problem.cc ffi/reduce_problem.cc ffi/roles.cc ffi/row_groups.cc ffi/rows_problem.cc
+  ffi/scale_blocks.cc ffi/score_program.cc ffi/write_problem.cc)
 target_include_directories(jax_fp8_core PUBLIC ffi)
 target_compile_options(jax_fp8_core PRIVATE -Wall -Wextra)
 

@@ -12,7 +12,7 @@ DEMO_PINS ?= $(PINS)
 # Whether to build the software models of the AVX-512 and AMX levels, which only tests use.
 MODELS ?= ON
 BENCHMARKS ?= gemm layouts formats chain attention serving prefill reductions rewriting \
-  training training_memory lora experts loading scaling sweep
+  threads training training_memory lora experts loading scaling sweep
 
 PYTHON = $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
@@ -20,7 +20,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: setup demo test test-newest test-all test-slow test-examples test-frameworks test-libraries test-install lint format bench
+.PHONY: setup demo test test-newest test-all test-slow test-examples test-frameworks test-libraries test-install lint format bench bench-engines
 # The environments share one build folder, so that the kernels are compiled once.
 .NOTPARALLEL:
 
@@ -104,5 +104,21 @@ format: setup
 
 bench: setup
 	@set -e; for name in $(BENCHMARKS); do JAX_PLATFORMS=cpu $(PYTHON) -m benchmarks.$$name; done
+
+# OpenVINO's exporter pins other libraries, and so has an environment of its own. It needs no
+# torchvision, and nothing here should report its use to anyone.
+OPENVINO_VENV = $(VENV)-openvino
+
+$(OPENVINO_VENV)/.exporter:
+	$(BASE_PYTHON) -m venv $(OPENVINO_VENV)
+	$(OPENVINO_VENV)/bin/python -m pip install --quiet "optimum-intel[openvino]" torch==2.13.0
+	$(OPENVINO_VENV)/bin/python -m pip uninstall --quiet --yes openvino-telemetry torchvision
+	@touch $@
+
+# Without those flags, GCC 12 miscompiles llama.cpp's AMX code.
+bench-engines: setup $(OPENVINO_VENV)/.exporter
+	CXXFLAGS="-fno-tree-dse -fno-dse" $(PYTHON) -m pip install --quiet llama-cpp-python gguf openvino
+	$(PYTHON) -m pip uninstall --quiet --yes openvino-telemetry
+	OPENVINO_PYTHON=$(OPENVINO_VENV)/bin/python JAX_PLATFORMS=cpu $(PYTHON) -m benchmarks.models
 
 include native.mk cuda.mk

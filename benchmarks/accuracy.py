@@ -13,12 +13,13 @@ import jax.numpy as jnp
 
 import jax_fp8 as fp8
 from benchmarks import pythia
-from benchmarks.timing import interleaved, print_table
+from benchmarks.llamas import SMOLLM
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 from examples import gpt2, gpt2_model, llama_model
 from examples.model_files import load_config, load_tokenizer
 from examples.quantizing import calibration_batches
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA = "EleutherAI/pythia-70m"
 # Neither is part of the text that calibrates.
 TEXTS = {"a story": gpt2.PAGE, "Python's manual": topics["execmodel"]}
@@ -175,7 +176,7 @@ def report_accuracy(model: Model) -> None:
     ]
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     title = f"{model.name}, KL from f32; this process has held {gigabytes:.1f} GB at most"
-    print_table(title, ["rounded", *TEXTS], rows)
+    report(f"accuracy.{model.name}", title, ["rounded", *TEXTS], rows)
 
 
 def report_speed(models: dict[str, Model]) -> None:
@@ -190,7 +191,9 @@ def report_speed(models: dict[str, Model]) -> None:
     seconds = interleaved(cases, rounds=25)
     stock = min(time for (_, weights), time in seconds.items() if weights.startswith("stock"))
     rows = [[*case, 1 / time, stock / time] for case, time in seconds.items()]
-    print_table("Decoding with GPT-2", ["layers", "weights", "tokens/s", "speed"], rows)
+    report(
+        "accuracy.speed", "Decoding with GPT-2", ["layers", "weights", "tokens/s", "speed"], rows
+    )
 
 
 def main() -> None:

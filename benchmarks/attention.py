@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 import jax_fp8 as fp8
-from benchmarks.timing import copy_jax, interleaved, print_table, rotated
+from benchmarks.results import report
+from benchmarks.timing import copy_jax, interleaved, rotated
 
 
 class Shape(NamedTuple):
@@ -63,25 +64,30 @@ def row(shape: Shape) -> tuple[Any, ...]:
     f32, bf16 = (
         [jnp.asarray(x, dtype) for x in (query, wide)] for dtype in ("float32", "bfloat16")
     )
-    cases = {
-        "FP8": in_jax(fp8.dot_product_attention, shape, f32[0], narrow),
-        "f32": in_jax(fp8.dot_product_attention, shape, *f32),
+    ours = {
+        "f32": in_jax(fp8.dot_product_attention, shape, f32[0], narrow),
+        "bf16": in_jax(fp8.dot_product_attention, shape, bf16[0], narrow.astype(jnp.bfloat16)),
+        "bf16 keys": in_jax(fp8.dot_product_attention, shape, *bf16),
+    }
+    rivals = {
         "XLA f32": in_jax(jax.nn.dot_product_attention, shape, *f32),
         "XLA bf16": in_jax(jax.nn.dot_product_attention, shape, *bf16),
         "PyTorch f32": in_torch(shape, query, wide, torch.float32),
         "PyTorch bf16": in_torch(shape, query, wide, torch.bfloat16),
     }
-    for name in "FP8", "f32":
-        np.testing.assert_allclose(cases[name](), cases["XLA f32"](), atol=1e-4)
-    ours, wide_ours, *rivals = (each * 1e3 for each in interleaved(cases, rounds=15).values())
-    sizes = ", ".join(map(str, shape[1:-1]))
-    return shape.name, sizes, ours, wide_ours, min(rivals[:2]), min(rivals[2:]), min(rivals) / ours
+    exact = rivals["XLA f32"]()
+    for name, case in ours.items():
+        np.testing.assert_allclose(np.float32(case()), exact, atol=1e-4 if name == "f32" else 0.06)
+    ms = [each * 1e3 for each in interleaved(ours | rivals, rounds=11, patience=1.5).values()]
+    sizes, xla, pytorch = ", ".join(map(str, shape[1:-1])), min(ms[3:5]), min(ms[5:])
+    return shape.name, sizes, *ms[:3], xla, pytorch, min(xla, pytorch) / ms[1]
 
 
 def main() -> None:
-    sizes = "batch, rows, keys, heads, KV heads, depth"
-    headings = "case", sizes, "FP8 keys", "f32 keys", "XLA", "PyTorch", "speed in FP8"
-    print_table("Attention, in ms", headings, [row(shape) for shape in SHAPES])
+    sizes = "Batch, rows, keys, heads, KV heads, depth"
+    ours = "f32 by FP8", "bf16 by FP8", "bf16 by bf16"
+    headings = "Case", sizes, *ours, "XLA", "PyTorch", "Speed of bf16 by FP8"
+    report("attention", "Attention, in ms", headings, [row(shape) for shape in SHAPES])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from jax import lax
 
 import jax_fp8 as fp8
 from benchmarks.products import Case, check_product, quantized, random_bf16
-from benchmarks.timing import copy_jax, interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import copy_jax, interleaved
 
 N, K, MANY, FEW = 3072, 768, 192, 8
 
@@ -50,7 +51,8 @@ def row(stacked: bool) -> tuple[object, ...]:
 
 
 def main() -> None:
-    print_table(
+    report(
+        "chain",
         f"{MANY} dependent one-row products of {N} by {K}, and the same bytes in {FEW}",
         ("weights", f"{MANY}, ms", f"{FEW}, ms", f"{FEW}, GB/s", f"speed of {MANY}"),
         [row(stacked=False), row(stacked=True)],

@@ -15,7 +15,8 @@ from jax import lax
 import jax_fp8 as fp8
 from benchmarks.limits import Limits
 from benchmarks.products import Case, check_product, random_bf16, to_torch
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 
 EXPERTS, K, N = 64, 2048, 1408
 
@@ -87,12 +88,14 @@ def gradient_row(weights: jax.Array, rows: int) -> tuple[Any, ...]:
 
 def main() -> None:
     weights, limits = random_bf16(0, EXPERTS, N, K), Limits()
-    print_table(
+    report(
+        "experts",
         f"{EXPERTS} experts of {K} by {N}",
         ("rows", "ms", "PyTorch, ms", "lax.ragged_dot, ms", "speed against PyTorch", "share"),
         [row(weights, 8, 1, limits), row(weights, EXPERTS, 32, limits)],
     )
-    print_table(
+    report(
+        "experts.gradient",
         "Their weight gradient",
         ("rows a group", "ms", "PyTorch, ms", "speed against PyTorch"),
         [gradient_row(weights, rows) for rows in (32, 256)],

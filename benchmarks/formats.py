@@ -11,7 +11,8 @@ from benchmarks import attention
 from benchmarks.gemm import SHAPES
 from benchmarks.layouts import vector_levels
 from benchmarks.products import Case, ours, random_bf16
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 from jax_fp8 import _native
 
 FORMATS = {"e4m3fn": jnp.float8_e4m3fn, "e3m4": jnp.float8_e3m4}
@@ -50,7 +51,7 @@ def main() -> None:
             seconds = interleaved(cases, rounds=15, settle_seconds=0)
             rows[-1].append(seconds["e4m3fn"] / seconds["e3m4"])
     _native.select_cpu_level(default)
-    print_table("The speed of e3m4 against e4m3fn", ("case", *levels), rows)
+    report("formats", "The speed of e3m4 against e4m3fn", ("case", *levels), rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import jax_fp8 as fp8
 from benchmarks.limits import Limits
 from benchmarks.products import Case, ours, quantized, random_bf16, rivals, xla
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 from jax_fp8 import _native
 
 SHAPES = ((1, 14336, 4096), (16, 14336, 4096), (128, 4096, 4096), (2048, 2048, 2048))
@@ -43,7 +44,8 @@ def compare(m: int, n: int, k: int, limits: Limits) -> None:
     seconds = interleaved(own | stock | others | limits.cases, rounds=15)
     best = min(seconds[name] for name in stock)
     bandwidth, peak = limits.rates(seconds)
-    print_table(
+    report(
+        f"gemm.{m}",
         f"M, N, K = {m}, {n}, {k}; "
         f"the machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s",
         ("product", "ms", "speed against the fastest rival", "share of the limit"),
@@ -69,7 +71,12 @@ def epilogue_cost() -> None:
         15,
     )
     rows = [(name, each * 1e3, each / seconds["bare"]) for name, each in seconds.items()]
-    print_table("A fused epilogue at 2048 cubed", ("product", "ms", "time against bare"), rows)
+    report(
+        "gemm.epilogue",
+        "A fused epilogue at 2048 cubed",
+        ("product", "ms", "time against bare"),
+        rows,
+    )
 
 
 def call_overhead() -> None:
@@ -78,7 +85,8 @@ def call_overhead() -> None:
     cases = {"XLA bf16": lambda: stock(x, x), "jax_fp8": lambda: own(x, w)}
     # A busy neighbour on the core doubles a call this short, so the best round is given too.
     median, best = interleaved(cases, 61), interleaved(cases, 61, summary=min)
-    print_table(
+    report(
+        "gemm.tiny",
         "A jitted 8 by 8 product",
         ("product", "µs, median", "µs, best round"),
         [(name, median[name] * 1e6, best[name] * 1e6) for name in cases],

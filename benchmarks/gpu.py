@@ -19,10 +19,10 @@ from benchmarks.gpu_timing import (
     normal,
     over,
     own_kernels,
-    print_table,
     speeds,
     start,
 )
+from benchmarks.results import report
 from jax_fp8._native import cuda as backend
 from jax_fp8._src.native import cuda
 
@@ -166,15 +166,27 @@ def bandwidth_rows(size: int) -> list[list[str]]:
 
 def main() -> None:
     start()
-    print_table(
+    report(
+        "gpu.products",
         "Speed as a multiple of XLA's in bf16:",
-        "M, N, K | Operands | bf16, us | Default lowering | cuBLASLt | Our kernel | PyTorch | "
-        "Goal | Kernel | First call, s",
+        (
+            "M, N, K",
+            "Operands",
+            "bf16, us",
+            "Default lowering",
+            "cuBLASLt",
+            "Our kernel",
+            "PyTorch",
+            "Goal",
+            "Kernel",
+            "First call, s",
+        ),
         [product_row(each) for each in PRODUCTS],
     )
-    print_table(
+    report(
+        "gpu.bandwidth",
         "On 8192 by 8192, in GB/s:",
-        "Operation | A copy | Default lowering | Our kernel | Kernel | First call, s",
+        ("Operation", "A copy", "Default lowering", "Our kernel", "Kernel", "First call, s"),
         bandwidth_rows(8192),
     )
 

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 import jax_fp8 as fp8
-from benchmarks.gpu_timing import Timed, normal, over, own_kernels, print_table, speeds, start
+from benchmarks.gpu_timing import Timed, normal, over, own_kernels, speeds, start
+from benchmarks.results import report
 from jax_fp8._src.cuda_tuning.steps import relative_error
 
 EXPERTS = 64, 2048, 1408
@@ -91,15 +92,17 @@ def prefill_row(tokens: int) -> list[str]:
 def main() -> None:
     start()
     experts = [(8, None), (64, None), (8192, None), (8192, "rowwise"), (8192, "blockwise")]
-    print_table(
+    report(
+        "gpu.experts",
         "{} experts of {} by {}. Speed as a multiple of `lax.ragged_dot`'s:".format(*EXPERTS),
-        "Rows | Case | bf16, us | Default lowering | Our kernels",
+        ("Rows", "Case", "bf16, us", "Default lowering", "Our kernels"),
         [experts_row(*each) for each in experts],
     )
     decoding = [(1, 8192, KV_HEADS), (16, 4096, KV_HEADS), (4, 4096, HEADS)]
-    print_table(
+    report(
+        "gpu.attention",
         f"Attention with {HEADS} heads of {DEPTH}. Speed as a multiple of plain JAX's:",
-        "Case | bf16, us | Default lowering | cuDNN",
+        ("Case", "bf16, us", "Default lowering", "cuDNN"),
         [*(decoding_row(*each) for each in decoding), prefill_row(4096)],
     )
 

@@ -57,10 +57,3 @@ def speeds(cases: Mapping[str, Timed], copies: int) -> dict[str, str]:
 def _queued(case: Timed) -> Timed:
     """The GPU runs one call while Python dispatches the next."""
     return lambda: [case() for _ in range(_QUEUED)][-1]
-
-
-def print_table(title: str, header: str, rows: Sequence[Sequence[str]]) -> None:
-    names = header.split(" | ")
-    print(f"\n{title}\n")
-    for row in (names, ["---"] * len(names), *rows):
-        print("|", " | ".join(row), "|", flush=True)

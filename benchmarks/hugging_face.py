@@ -9,7 +9,8 @@ import numpy as np
 import transformers
 
 import jax_fp8 as fp8
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 from examples import hugging_face
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +54,7 @@ def embedding() -> list[Any]:
 
 def main() -> None:
     headings = "model", "in FP8", "on the kernels", "stock f32, ms", "ours, ms", "speed"
-    print_table("Through torchax", headings, [decoding(), embedding()])
+    report("hugging_face", "Through torchax", headings, [decoding(), embedding()])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 import jax_fp8 as fp8
 from benchmarks.products import Case, check_product, quantized, random_bf16
-from benchmarks.timing import copy_jax, interleaved, print_table, rotated
+from benchmarks.results import report
+from benchmarks.timing import copy_jax, interleaved, rotated
 from jax_fp8 import _native
 
 ROWS = (1, 2, 4, 8, 16, 32, 64)
@@ -77,7 +78,8 @@ def main() -> None:
                 found.setdefault((group, rows), []).append(speed)
     _native.select_cpu_level(default)
     groups = dict.fromkeys(group for group, _ in found)
-    print_table(
+    report(
+        "layouts",
         "The speed of a [K, N] weight against an [N, K] one: the median case, then the worst",
         ("rows", *map(str, ROWS)),
         [

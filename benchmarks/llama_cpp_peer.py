@@ -1,7 +1,6 @@
-"""The same Llama-style model in llama.cpp, with 8-bit weights. It needs the `llama` extra."""
+"""The same Llama-style model in llama.cpp, with 8-bit weights. It needs the `engines` extra."""
 
-import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ def write_model(path: Path, settings: Mapping[str, Any], tensors: Mapping[str, n
     writer.add_head_count(heads["q"])
     writer.add_head_count_kv(heads["k"])
     writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
+    writer.add_rope_freq_base(settings.get("rope_theta", 10000.0))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in tensors.items():
         own = str(names.get_name(name, try_suffixes=[".weight"]))
@@ -46,26 +46,24 @@ def write_model(path: Path, settings: Mapping[str, Any], tensors: Mapping[str, n
 
 
 class Peer:
-    def __init__(self, path: Path, slots: int, threads: int, flash_attention: bool) -> None:
-        self.model = llama_cpp.Llama(
-            str(path),
+    def __init__(self, path: Path, threads: int, flash_attention: bool) -> None:
+        self.path, self.threads, self.flash_attention = path, threads, flash_attention
+
+    def session(self, slots: int) -> Callable[[np.ndarray, int], np.ndarray]:
+        model = llama_cpp.Llama(
+            str(self.path),
             n_ctx=slots,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=flash_attention,
+            n_threads=self.threads,
+            n_threads_batch=self.threads,
+            flash_attn=self.flash_attention,
             use_mmap=False,
             verbose=False,
         )
 
-    def run(self, tokens: Sequence[int], start: int) -> np.ndarray:
-        """The last logits. It forgets whatever it held from `start` on."""
-        self.model.n_tokens = start
-        self.model.eval(tokens)
-        logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
-        return np.ctypeslib.as_array(logits, (self.model.n_vocab(),)).copy()
+        def run(tokens: np.ndarray, start: int) -> np.ndarray:
+            model.n_tokens = start
+            model.eval(tokens.tolist())
+            logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
+            return np.ctypeslib.as_array(logits, (model.n_vocab(),)).copy()
 
-    def take_cache(self, other: "Peer") -> None:
-        size = llama_cpp.llama_state_seq_get_size(other.model.ctx, 0)
-        state = (ctypes.c_uint8 * size)()
-        llama_cpp.llama_state_seq_get_data(other.model.ctx, state, size, 0)
-        llama_cpp.llama_state_seq_set_data(self.model.ctx, state, size, 0)
+        return run

@@ -15,7 +15,8 @@ from safetensors.numpy import save_file
 
 import jax_fp8 as fp8
 from benchmarks.memory import MIB, peak_growth
-from benchmarks.timing import copy_jax, interleaved, print_table, rotated
+from benchmarks.results import report
+from benchmarks.timing import copy_jax, interleaved, rotated
 from jax_fp8._src.core.blocks import grid_shape
 from jax_fp8._src.core.formats import BF16, E4M3FN
 
@@ -150,12 +151,12 @@ def main() -> None:
         rows.append([name, *row])
         misses += [] if within_limits else [name]
     headings = ["tensors", "MiB", "load s", "read_bytes s", "np.fromfile s", "load / faster read"]
-    print_table(f"Loading {SHARDS} cached shards", ["weights", *headings, "peak MiB"], rows)
+    report("loading", f"Loading {SHARDS} cached shards", ["weights", *headings, "peak MiB"], rows)
     with tempfile.TemporaryDirectory() as folder:
         row, within_limits = measure_transform(Path(folder), args.mib * MIB)
     misses += [] if within_limits else ["transform"]
     headings = ["file MiB", "result MiB", "peak MiB", "wide tensors beyond the result"]
-    print_table("Quantizing bf16 weights as they are read", headings, [row])
+    report("loading.transform", "Quantizing bf16 weights as they are read", headings, [row])
     with tempfile.TemporaryDirectory() as folder:
         headings = [
             "format",
@@ -166,7 +167,7 @@ def main() -> None:
             "1 row, speed against MXFP8",
         ]
         title = f"A weight of {WEIGHT_SHAPES['dense']}, by rows of f32"
-        print_table(title, headings, measure_four_bits(Path(folder)))
+        report("loading.four_bits", title, headings, measure_four_bits(Path(folder)))
     if misses:
         sys.exit(f"over {SLOWEST_RATIO} times a read, or over the limit on memory: {misses}")
 

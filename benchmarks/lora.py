@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp8 as fp8
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 
 TOKENS, WIDTH, HIDDEN, BLOCKS, RANK = 512, 2048, 8192, 2, 16
 SHAPES = [(WIDTH, HIDDEN), (HIDDEN, WIDTH)] * BLOCKS
@@ -57,7 +58,8 @@ def main() -> None:
     if not max(errors.values()) < 0.1:
         raise AssertionError(f"wrong gradients: {errors}")
     seconds = interleaved(steps, patience=20)
-    print_table(
+    report(
+        "lora",
         f"Rank-{RANK} adapters on {BLOCKS} blocks of {WIDTH}-{HIDDEN}-{WIDTH}, {TOKENS} tokens",
         ("step", "ms", "speed against stock f32", "gradient error"),
         [(n, seconds[n] * 1e3, seconds["stock f32"] / seconds[n], errors[n]) for n in steps],

@@ -1,200 +1,148 @@
-"""A Llama-style model with FP8 weights and cache, beside stock JAX and llama.cpp's Q8_0."""
+"""Whole Llama-style models beside llama.cpp's Q8_0, OpenVINO's int8 and stock JAX.
+
+`make bench-engines` installs those, and runs this.
+"""
 
 import argparse
 import functools
-import importlib.util
-import sys
-import tempfile
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-from matplotlib.figure import Figure
+import scipy.special
 
-import jax_fp8 as fp8
-from benchmarks.memory import MIB
-from benchmarks.timing import interleaved, print_table
-from examples import llama_model
+from benchmarks import llama_cpp_peer, llamas, openvino_peer
+from benchmarks.llamas import InJax, Llama, Session
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 
-# 0.33B parameters in the layers and the head.
-LLAMA: dict[str, Any] = {
-    "model_type": "llama",
-    "vocab_size": 16384,
-    "hidden_size": 1536,
-    "intermediate_size": 4096,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 4,
-    "rms_norm_eps": 1e-5,
-}
-CONFIG = llama_model.Config.from_json(LLAMA)
-OURS, STOCK, PEER = "jax_fp8", "stock f32", "llama.cpp Q8_0"
-TOKENS = np.random.default_rng(0).integers(LLAMA["vocab_size"], size=4096, dtype=np.int32)
-# The tokens in the cache, and its slots.
-DECODING = [(16, 32), (16, 2304), (2048, 2304), *((n, 4096) for n in (16, 1024, 2048, 3072, 4095))]
+OURS = "jax_fp8, bf16", "jax_fp8, f32"
+LLAMA_CPP, OPENVINO, STOCK = "llama.cpp Q8_0", "OpenVINO int8", "stock JAX f32"
+RIVALS = LLAMA_CPP, OPENVINO, STOCK
+SEQUENCES, SCORED_TOKENS = 16, 128
 
+# By name and setting. An engine with several settings counts by its fastest.
+Engines = Mapping[tuple[str, str], Any]
 Case = Callable[[], np.ndarray]
 
 
-def forward(params: Any, tokens: jax.Array, start: jax.Array, cache: Any) -> Any:
-    return llama_model.forward(CONFIG, params, tokens, start, cache, only_last=True)
+def engines_for(llama: Llama, folder: Path) -> Engines:
+    threads = psutil.cpu_count(logical=False) or 1
+    folder.mkdir(parents=True, exist_ok=True)
+    gguf, openvino = folder / "model.gguf", folder / "openvino"
+    for peer, path in (llama_cpp_peer, gguf), (openvino_peer, openvino):
+        if not path.exists():
+            peer.write_model(path, llama.settings, llama.tensors)
+    return {
+        (OURS[0], ""): InJax(llama, jnp.bfloat16, quantized=True),
+        (OURS[1], ""): InJax(llama, jnp.float32, quantized=True),
+        (LLAMA_CPP, "plain"): llama_cpp_peer.Peer(gguf, threads, flash_attention=False),
+        (LLAMA_CPP, "flash"): llama_cpp_peer.Peer(gguf, threads, flash_attention=True),
+        (OPENVINO, ""): openvino_peer.Peer(openvino, threads),
+        (STOCK, "[N, K]"): InJax(llama, jnp.float32),
+        (STOCK, "[K, N]"): InJax(llama, jnp.float32, k_first=True),
+    }
 
 
-def transposed(params: Any) -> Any:
-    return {name: x if "embed_tokens" in name else x.T for name, x in params.items()}
+def filled(session: Session, tokens: np.ndarray) -> Session:
+    for start in range(0, len(tokens), 256):
+        session(tokens[start : start + 256], start)
+    return session
 
 
-def forward_transposed(params: Any, *args: Any) -> Any:
-    """On [K, N] weights, with which XLA decodes three times as fast, and prefills more slowly."""
-    return forward(transposed(params), *args)
+def decoding(engines: Engines, tokens: np.ndarray, held: int) -> dict[Any, Case]:
+    """The same token at the same place, over and over, which OpenVINO cannot do."""
+    return {
+        key: functools.partial(
+            filled(engine.session(held + min(held, 256)), tokens[:held]), tokens[held:][:1], held
+        )
+        for key, engine in engines.items()
+        if key[0] != OPENVINO and key[1] != "[N, K]"
+    }
 
 
-class Model:
-    def __init__(self, function: Callable[..., Any], params: Any, quantized: bool = False) -> None:
-        self.params, self.quantized = params, quantized
-        if quantized:
-            # The head too, as llama.cpp's is.
-            cache = llama_model.empty_cache(CONFIG, 8, jnp.float32)
-            inputs = TOKENS[:1], 0, cache
-            self.params = fp8.quantize_params(function, params, *inputs, recipe="e3m4")
-            self._cache8 = fp8.quantize_cache(cache, function, self.params, *inputs)
-            function = fp8.rewrite(function, strict=True)
-        self.step = jax.jit(function, donate_argnums=3)
+def decoding_together(engines: Engines, tokens: np.ndarray) -> dict[Any, Case]:
+    """From 256 tokens on."""
 
-    def empty_cache(self, slots: int) -> Any:
-        cache = llama_model.empty_cache(CONFIG, slots, jnp.float32)
-        return fp8.quantize_cache_like(cache, self._cache8) if self.quantized else cache
+    def case(engine: Any) -> Case:
+        session, places = filled(engine.session(512, SEQUENCES), tokens[:256]), itertools.count(256)
+        return lambda: session(tokens[(at := next(places)) :][:1], at)
 
-    def case(self, cache: Any, start: int, count: int) -> Case:
-        """Each call gives the logits after the same tokens, at the same place."""
-        inputs = jnp.asarray(TOKENS[start : start + count]), jnp.int32(start)
-
-        def run() -> np.ndarray:
-            nonlocal cache
-            logits, cache = self.step(self.params, *inputs, cache)
-            return np.asarray(logits)[0]
-
-        return run
-
-    def filled_cache(self) -> Any:
-        cache = self.empty_cache(len(TOKENS))
-        for start in range(0, len(TOKENS), 512):
-            _, cache = self.step(self.params, TOKENS[start : start + 512], jnp.int32(start), cache)
-        return cache
-
-    def temporary_bytes(self, tokens: int) -> int:
-        args = self.params, TOKENS[:tokens], jnp.int32(0), self.empty_cache(tokens)
-        analysis: Any = self.step.lower(*args).compile().memory_analysis()
-        return analysis.temp_size_in_bytes
+    return {key: case(engine) for key, engine in engines.items() if key[0] in (*OURS, OPENVINO)}
 
 
-def timed(cases: Mapping[Any, Case], **options: Any) -> dict[Any, float]:
-    """Seconds by (case, runner). A runner with several settings counts by its fastest."""
-    logits = {key: case() for key, case in cases.items()}
-    for (case, runner, *_), actual in logits.items():
-        exact = logits[case, STOCK]
-        error = np.linalg.norm(actual - exact) / np.linalg.norm(exact)
-        # Random layers amplify each weight's error of up to 2^-4. A wrong step is off by over one.
-        if not error < 0.5:
-            raise AssertionError(f"{runner} is off by {error} in {case}")
-    seconds: dict[Any, float] = {}
-    for key, each in interleaved(cases, **options).items():
-        seconds[key[:2]] = min(each, seconds.get(key[:2], each))
-    return seconds
+def prefill(engines: Engines, tokens: np.ndarray) -> dict[Any, Case]:
+    return {
+        key: functools.partial(engine.session(len(tokens)), tokens, 0)
+        for key, engine in engines.items()
+        if key[1] != "[K, N]"
+    }
 
 
-def decoding(models: Mapping[str, Model], new_peer: Callable[..., Any]) -> dict[Any, float]:
-    cases: dict[Any, Case] = {}
-    caches = {name: model.filled_cache() for name, model in models.items()}
-    for tokens, slots in DECODING:
-        for name, model in models.items():
-            cache = jax.tree.map(lambda leaf, n=slots: leaf[:n].copy(), caches[name])
-            cases[(tokens, slots), name] = model.case(cache, tokens, 1)
-    for flash_attention in False, True:
-        filled, held = new_peer(len(TOKENS), flash_attention), 0
-        for tokens, slots in sorted(DECODING):
-            if tokens > held:
-                filled.run(TOKENS[held:tokens].tolist(), held)
-            peer, held = new_peer(slots, flash_attention), tokens
-            peer.take_cache(filled)
-            step = functools.partial(peer.run, [int(TOKENS[tokens])], tokens)
-            cases[(tokens, slots), PEER, flash_attention] = step
-    return timed(cases, rounds=41, patience=2)
+def row(name: str, count: int, cases: Mapping[Any, Case], **options: Any) -> list[Any]:
+    logits = {key: np.float32(case()) for key, case in cases.items()}
+    for key, actual in logits.items():
+        # Rounding moves the logits of random layers by a tenth. A wrong step is off by about one.
+        if not np.corrcoef(actual, logits[OURS[1], ""])[0, 1] > 0.9:
+            raise AssertionError(f"{key} disagrees in {name}")
+    rates: dict[str, float] = {}
+    for (engine, _), seconds in interleaved(cases, **options).items():
+        rates[engine] = max(count / seconds, rates.get(engine, 0))
+    ours = max(rates[each] for each in OURS)
+    speed = ours / max(rates.get(each, 0) for each in RIVALS)
+    return [name, *(rates.get(each, "") for each in (*OURS, *RIVALS)), speed]
 
 
-def prefill(models: Mapping[str, Model], new_peer: Callable[..., Any]) -> dict[Any, float]:
-    cases: dict[Any, Case] = {}
-    for tokens in 256, 2048:
-        for name, model in models.items():
-            cases[tokens, name] = model.case(model.empty_cache(tokens), 0, tokens)
-        for flash_attention in False, True:
-            run = new_peer(tokens, flash_attention).run
-            cases[tokens, PEER, flash_attention] = functools.partial(
-                run, TOKENS[:tokens].tolist(), 0
-            )
-    return timed(cases, rounds=11, patience=35)
+def divergences(engines: Engines, tokens: np.ndarray) -> list[Any]:
+    """The mean KL from stock f32, as each engine decodes the text with its own cache."""
+
+    def log_probabilities(key: tuple[str, str]) -> np.ndarray:
+        session = engines[key].session(SCORED_TOKENS)
+        logits = [np.float64(session(tokens[at:][:1], at)) for at in range(SCORED_TOKENS)]
+        return scipy.special.log_softmax(np.array(logits), -1)
+
+    exact = log_probabilities((STOCK, "[K, N]"))
+    keys = (OURS[0], ""), (OURS[1], ""), (LLAMA_CPP, "flash"), (OPENVINO, "")
+    found = [(np.exp(exact) * (exact - log_probabilities(key))).sum(-1).mean() for key in keys]
+    return ["KL from stock f32", *map(float, found), 0, ""]
 
 
-def plot(seconds: Mapping[Any, float], path: Path) -> None:
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    panel = figure.subplots()
-    shown = [case for case in DECODING if case[1] == len(TOKENS)]
-    for runner in OURS, PEER, STOCK:
-        rates = [1 / seconds[case, runner] for case in shown]
-        style = "o-" if runner == OURS else "o--"
-        panel.plot([tokens for tokens, _ in shown], rates, style, label=runner)
-    panel.set(xlabel=f"tokens in a cache of {len(TOKENS)} slots", ylabel="tokens a second")
-    panel.set(title="Decoding with a Llama-style model of 0.33B", ylim=0)
-    panel.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=85)
-
-
-def report(title: str, seconds: Mapping[Any, float], counts: Mapping[Any, int]) -> None:
-    rows = []
-    for case, count in counts.items():
-        ours, peer, stock = (count / seconds[case, runner] for runner in (OURS, PEER, STOCK))
-        rows.append((case, ours, peer, stock, ours / peer, ours / stock))
-    headings = "case", OURS, PEER, STOCK, "against llama.cpp", "against stock"
-    print_table(f"{title}, in tokens a second", headings, rows)
+def measure(name: str, llama: Llama, folder: Path) -> None:
+    engines, tokens = engines_for(llama, folder / llama.name), llama.tokens
+    steps = {"rounds": 21, "sample_seconds": 0.1}
+    rows = [
+        *(
+            row(f"Decoding at {n} tokens", 1, decoding(engines, tokens, n), **steps)
+            for n in (16, 2048)
+        ),
+        row(
+            f"Decoding {SEQUENCES} sequences",
+            SEQUENCES,
+            decoding_together(engines, tokens),
+            rounds=21,
+        ),
+        row("Prefill of 256", 256, prefill(engines, tokens[:256]), rounds=11, patience=4),
+        row("Prefill of 2048", 2048, prefill(engines, tokens[:2048]), rounds=3, patience=10),
+        divergences(engines, tokens),
+    ]
+    headings = "Case", *OURS, *RIVALS, "Our faster against the fastest rival"
+    report(f"models.{name}", f"{llama.name}, in tokens a second", headings, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=Path("build/context.png"))
-    plot_path = parser.parse_args().plot
-    if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
-        sys.exit("error: this benchmark needs llama.cpp: pip install llama-cpp-python gguf")
-    from benchmarks import llama_cpp_peer
-
-    tensors = llama_model.random_tensors(LLAMA)
-    params = jax.device_put(tensors)
-    models = {OURS: Model(forward, params, quantized=True), STOCK: Model(forward, params)}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        llama_cpp_peer.write_model(path, LLAMA, tensors)
-        threads = psutil.cpu_count(logical=False) or 1
-
-        def new_peer(slots: int, flash_attention: bool) -> llama_cpp_peer.Peer:
-            return llama_cpp_peer.Peer(path, slots, threads, flash_attention)
-
-        seconds = decoding(
-            {**models, STOCK: Model(forward_transposed, transposed(params))}, new_peer
-        )
-        report("Decoding after (tokens, slots)", seconds, dict.fromkeys(DECODING, 1))
-        plot(seconds, plot_path)
-        report("Prefill", prefill(models, new_peer), {256: 256, 2048: 2048})
-    rows = [
-        (tokens, *(model.temporary_bytes(tokens) / MIB for model in models.values()))
-        for tokens in (512, 1024, 2048, 4096)
-    ]
-    print_table("A prefill's temporary memory, in MiB", ("tokens", *models), rows)
-    print(f"\nThe plot is in {plot_path}")
+    parser.add_argument("--size", choices=("small", "large"), help="only this model")
+    parser.add_argument(
+        "--folder", type=Path, default=Path("build/engines"), help="for their files"
+    )
+    args = parser.parse_args()
+    for load in llamas.small, llamas.large:
+        if args.size in (None, load.__name__):
+            measure(load.__name__, load(), args.folder)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp8 as fp8
-from benchmarks.models import LLAMA
-from benchmarks.timing import interleaved, print_table
+from benchmarks.llamas import LLAMA
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 from examples import llama_model
 
 # A function, its parameters in f32, and its other arguments for a dtype.
@@ -82,7 +83,8 @@ def row(name: str, model: Model) -> tuple[Any, ...]:
 
 
 def main() -> None:
-    print_table(
+    report(
+        "prefill",
         "Many tokens at once, in ms",
         ("model", "stock f32", "FP8 in f32", "stock bf16", "FP8 in bf16", "speed in f32", "error"),
         [

@@ -11,7 +11,8 @@ from jax import lax
 
 import jax_fp8 as fp8
 from benchmarks.products import random_bf16
-from benchmarks.timing import copy_jax, interleaved, print_table, rotated
+from benchmarks.results import report
+from benchmarks.timing import copy_jax, interleaved, rotated
 
 SIZE = 8192
 Timed = tuple[Callable[..., Any], Any]
@@ -61,7 +62,12 @@ def main() -> None:
     rows += [reduction_row("sum", codes, 0), reduction_row("max", wide, 1)]
     rows += [reduction_row("max", codes.reshape(-1, 8), axis) for axis in (0, 1)]
     headings = ("operation", "ms", "floor, ms", "stock XLA, ms", "speed against the floor")
-    print_table("Reductions; the floor is XLA's max of the same bytes as integers", headings, rows)
+    report(
+        "reductions",
+        "Reductions; the floor is XLA's max of the same bytes as integers",
+        headings,
+        rows,
+    )
 
     narrowing = (lambda x: x.astype(jnp.uint8), lax.bitcast_convert_type(wide, jnp.uint16))
     blocks = {
@@ -85,8 +91,11 @@ def main() -> None:
     widening = (lambda x: x.astype(jnp.uint16), lax.bitcast_convert_type(codes, jnp.uint8))
     stock = (lambda q: (q.data.astype(jnp.float32) * q.scale).astype(jnp.bfloat16), q)
     rows.append(row("dequantize to bf16", (fp8.Fp8Array.dequantize, q), widening, stock))
-    print_table(
-        "Quantization; the floor is XLA's integer copy between the same widths", headings, rows
+    report(
+        "quantization",
+        "Quantization; the floor is XLA's integer copy between the same widths",
+        headings,
+        rows,
     )
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp8 as fp8
-from benchmarks.timing import print_table
 from examples.gpt2_model import Config, empty_cache, forward, make_params, random_tensors
 
 DEPTHS = (12, 48, 192)
@@ -78,7 +77,9 @@ def main() -> None:
         "added to tracing",
         "added to both",
     )
-    print_table(f"{DEEPEST} layers", columns, [tracing_row(linen_mlp), tracing_row(gpt2)])
+    report(
+        "rewriting.deep", f"{DEEPEST} layers", columns, [tracing_row(linen_mlp), tracing_row(gpt2)]
+    )
     headings = (
         "layers",
         "stock trace, s",
@@ -89,7 +90,9 @@ def main() -> None:
         "added / stock total",
         "total / stock total",
     )
-    print_table("The first call; a trace includes lowering", headings, list(map(row, DEPTHS)))
+    report(
+        "rewriting", "The first call; a trace includes lowering", headings, list(map(row, DEPTHS))
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import numpy as np
 
 import jax_fp8 as fp8
 from benchmarks.memory import MIB, peak_growth
-from benchmarks.timing import copy_jax, interleaved, print_table, rotated
+from benchmarks.results import report
+from benchmarks.timing import copy_jax, interleaved, rotated
 
 Work = Callable[[], Any]
 
@@ -61,7 +62,8 @@ def main() -> None:
         ]
         growth = math.prod(shapes[1]) // math.prod(shapes[0])
         rows.append((f"{make.__name__} {shapes[0]} to {shapes[1]}", growth, large / small, *extra))
-    print_table(
+    report(
+        "scaling",
         "Ten times the size; memory is the peak beyond the operands and the result",
         ("case", "work, times", "time, times", "MiB before", "MiB after"),
         rows,

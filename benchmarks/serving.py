@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 import jax_fp8 as fp8
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 
 SLOTS, HEADS, KV_HEADS, DEPTH = 16384, 32, 8, 128
 # Each has its own cache, which hides the call's dispatch and keeps the caches out of L2.
@@ -106,7 +107,7 @@ def report_padding() -> None:
     q = random(128, HEADS, DEPTH)
     seconds = interleaved({n: functools.partial(prefill, q, keys, values, n) for n in (0, 64)}, 15)
     rows = [(n, time * 1e3, time / seconds[0]) for n, time in seconds.items()]
-    print_table(f"A prefill of 128 in {SLOTS} slots", ("padding", "ms", "time"), rows)
+    report("serving.padding", f"A prefill of 128 in {SLOTS} slots", ("padding", "ms", "time"), rows)
 
 
 def main() -> None:
@@ -118,7 +119,7 @@ def main() -> None:
             for name, (_, temporary) in found.items()
         ]
         headings = "cache", "µs a layer", "speed", "temporary KiB"
-        print_table(f"{tokens} tokens in {slots} slots", headings, rows)
+        report(f"serving.{tokens}", f"{tokens} tokens in {slots} slots", headings, rows)
     report_padding()
 
 

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import products
 from benchmarks.products import quantized, random_bf16
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 
 # N and K.
 WEIGHTS = {
@@ -83,7 +84,7 @@ def main() -> None:
     for model, (n, k) in WEIGHTS.items():
         times = sweeps[model] = sweep(n, k)
         rows = [(m, *(each * 1e3 for each in times[m].values())) for m in ROWS]
-        print_table(f"{model}: N, K = {n}, {k}, in ms", ("M", *times[1]), rows)
+        report(f"sweep.{model}", f"{model}: N, K = {n}, {k}, in ms", ("M", *times[1]), rows)
         print("\nCliffs:", "; ".join(cliffs(times)) or "none")
     plot(sweeps, path)
     print(f"\nThe plot is in {path}")

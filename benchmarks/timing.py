@@ -1,16 +1,12 @@
-"""Interleaved timing, and the tables that it goes into."""
+"""Interleaved timing."""
 
 import itertools
-import platform
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
-import psutil
-
-from jax_fp8 import _native
 
 # Each case cycles through this much weight, several times the largest last-level cache in use.
 ROTATED_BYTES = 512 << 20
@@ -61,22 +57,3 @@ def rotated(weight: Any, copy: Callable[[Any], Any]) -> Iterator[Any]:
 
 def copy_jax(tree: Any) -> Any:
     return jax.block_until_ready(jax.tree.map(lambda leaf: leaf.copy(), tree))
-
-
-def _cell(x: object) -> str:
-    if not isinstance(x, float):
-        return str(x)
-    return f"{x:.3g}" if x < 1000 else f"{x:.0f}"
-
-
-def print_table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """As Markdown, which the docs take as it is."""
-    cells = [list(map(_cell, row)) for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    print(
-        f"\n{title}\n({platform.machine()}, {psutil.cpu_count()} cores, "
-        f"level {_native.cpu_level()}, jax {jax.__version__}, backend {jax.default_backend()})\n"
-    )
-    for row in cells:
-        print("| " + " | ".join(map(str.ljust, row, widths)) + " |", flush=True)

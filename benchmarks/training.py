@@ -11,7 +11,8 @@ import numpy as np
 import qwix
 
 import jax_fp8 as fp8
-from benchmarks.timing import interleaved, print_table
+from benchmarks.results import report
+from benchmarks.timing import interleaved
 from jax_fp8._src.core.recipes import NAMED
 
 TOKENS, WIDTH, HIDDEN = 2048, 2048, 8192
@@ -74,7 +75,8 @@ def main() -> None:
         raise AssertionError(f"wrong gradients: {errors}")
     seconds = interleaved(steps, rounds=5, patience=60)
     stock = min(seconds["bf16"], seconds["f32"])
-    print_table(
+    report(
+        "training",
         f"Loss and gradients of a {WIDTH}-{HIDDEN}-{WIDTH} block on {TOKENS} tokens",
         ("step", "ms", "speed against stock", "MiB saved for backward", "gradient error"),
         [

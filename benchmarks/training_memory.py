@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.memory import MIB
-from benchmarks.timing import print_table
+from benchmarks.results import report
 from benchmarks.training import saved_bytes, with_qwix
 from examples import train
 from examples.train_model import Dense, Transformer
@@ -53,7 +53,13 @@ def main() -> None:
         rows = [(name, *measure(plan, model, None, device)) for name, model in peers.items()]
         rows += [(recipe, *measure(plan, plan.model, recipe, device)) for recipe in train.RECIPES]
         headings = "step", "MiB saved for backward", "MiB at the peak"
-        print_table(f"{title}, compiled for {gpu or device.platform}", headings, rows)
+        report(
+            f"training_memory.{plan.model.layers}",
+            f"{title}, compiled for {gpu or device.platform}",
+            headings,
+            rows,
+            gpu and f"{gpu}, compiled only",
+        )
 
 
 if __name__ == "__main__":

@@ -189,7 +189,7 @@ void check_result(const Buffer& result, std::string_view name, Ints expected) {
 
 AttentionProblem describe_attention(const Call& call) {
   call.check_envelope({"operands", kKey.axes, kKey.block, kKey.stray, kValue.axes, kValue.block,
-                       kValue.stray, "conditions", "scores", "constants"});
+                       kValue.stray, "conditions", "scores", "constants", "bf16_weights"});
   const Roles roles(call, "query key value",
                     {"query", kKey.data, kKey.scale, kKey.index, kKey.pages, kValue.data,
                      kValue.scale, kValue.index, kValue.pages, "bias", "mask"});
@@ -208,6 +208,7 @@ AttentionProblem describe_attention(const Call& call) {
 
   AttentionProblem p;
   p.length = key.length();
+  p.bf16_weights = call.integer("bf16_weights").value_or(0) != 0;
   std::vector<int64_t> shape(query.dims.begin(), query.dims.end());
   shape.back() = p.length;
   const std::vector<const Buffer*> biases = roles.all("bias"), masks = roles.all("mask");

@@ -42,7 +42,18 @@ struct AttentionProblem {
   // By head, row and position. Positions are contiguous, or share one element.
   std::vector<MappedArray> biases, masks;
   ScoreProgram program;
+  // Whether the softmax's weights may be rounded to bf16 before they meet the values.
+  bool bf16_weights = false;
 };
+
+void for_each_address(AttentionProblem& p, auto visit) {
+  for (Vectors* v : {&p.key, &p.value}) {
+    visit(v->data), visit(v->scale.data), visit(v->stack.index), visit(v->pages.table.data);
+  }
+  visit(p.query.data), visit(p.result.data), visit(p.logsumexp.data);
+  for (MappedArray& bias : p.biases) visit(bias.data);
+  for (MappedArray& mask : p.masks) visit(mask.data);
+}
 
 AttentionProblem describe_attention(const Call& call);
 

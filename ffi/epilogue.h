@@ -54,6 +54,15 @@ enum class Op : uint8_t {
 #undef X
 };
 
+struct OpInfo {
+  Op op;
+  std::string_view name;
+  int arity;
+};
+
+// Refuses an unknown name.
+const OpInfo& op_named(std::string_view name);
+
 // Values are numbered: the product, then the sides, the constants, and the steps.
 struct Epilogue {
   struct Step {
@@ -66,13 +75,18 @@ struct Epilogue {
   };
 
   int sides = 0;
-  Floats constants;
+  std::vector<float> constants;
   std::vector<Step> steps;
   std::vector<Result> results;
 
   int first_constant() const { return 1 + sides; }
   int first_step() const { return first_constant() + static_cast<int>(constants.size()); }
 };
+
+// With no step yet. Refuses too many sides or constants.
+Epilogue empty_program(int sides, Floats constants);
+// The number of a value such as "v2", which step `op` reads.
+uint8_t parse_value(std::string_view token, std::string_view op, const Epilogue& program);
 
 // Parses text such as "add acc s0; max v0 c0; out v1". Empty text is "out acc".
 Epilogue parse_epilogue(std::string_view text, int sides, Floats constants);

@@ -43,6 +43,8 @@ constexpr SideNames kLhs{"lhs",       "lhs_scale", "lhs_index", "lhs_contracting
                          "lhs_batch", "lhs_block"};
 constexpr SideNames kRhs{"rhs",       "rhs_scale", "rhs_index", "rhs_contracting",
                          "rhs_batch", "rhs_block"};
+constexpr SideNames kGate{"gate",           "gate_scale", "gate_index",
+                          kRhs.contracting, kRhs.batch,   kRhs.block};
 
 // One side as the caller described it.
 struct Input {
@@ -57,7 +59,7 @@ struct Input {
 };
 
 struct Inputs {
-  Input lhs{&kLhs}, rhs{&kRhs};
+  Input lhs{&kLhs}, rhs{&kRhs}, gate{&kGate};
   const Buffer* group_sizes = nullptr;
   std::vector<const Buffer*> sides;
 };
@@ -65,14 +67,15 @@ struct Inputs {
 Inputs assign_roles(const Call& call) {
   const Roles roles(call, "lhs rhs",
                     {kLhs.data, kLhs.scale, kLhs.index, kRhs.data, kRhs.scale, kRhs.index,
-                     "group_sizes", "side"});
+                     kGate.data, kGate.scale, kGate.index, "group_sizes", "side"});
   Inputs in;
-  for (Input* side : {&in.lhs, &in.rhs}) {
+  for (Input* side : {&in.lhs, &in.rhs, &in.gate}) {
     side->given = roles.optional(side->names->data);
     side->scale = roles.optional(side->names->scale);
     side->index = roles.optional(side->names->index);
   }
   require(in.lhs.given && in.rhs.given, "'operands' must name both 'lhs' and 'rhs'");
+  require(in.gate.given || !(in.gate.scale || in.gate.index), "'operands' must name 'gate' too");
   in.group_sizes = roles.optional("group_sizes");
   in.sides = roles.all("side");
   return in;
@@ -221,7 +224,8 @@ void map_epilogue(const Call& call, const Inputs& in, std::span<const ResultAxis
   int64_t sizes[kMaxRank];
   std::ranges::transform(axes, sizes, &ResultAxis::size);
   const Ints shape(sizes, axes.size());
-  p.epilogue = parse_epilogue(call.text("epilogue").value_or(""), in.sides.size(),
+  p.epilogue = parse_epilogue(call.text("epilogue").value_or(""),
+                              in.sides.size() + (in.gate.given != nullptr),
                               call.floats("constants").value_or(Floats()));
   p.sides.reserve(in.sides.size());
   for (const Buffer* side : in.sides) {
@@ -285,12 +289,25 @@ void read_precision(const Call& call, const Inputs& in, GemmProblem& p) {
   p.wide_precision = info->wide;
 }
 
-}  // namespace
+// The gate shares the rhs's maps, and so its plan.
+GemmOperand describe_gate(const Call& call, Inputs& in, GemmOperand like_rhs) {
+  check_input(call, in.gate, 0);
+  const auto are_alike = [](const Buffer* a, const Buffer* b) {
+    return a && b ? a->dtype == b->dtype && std::ranges::equal(a->dims, b->dims) : a == b;
+  };
+  require(are_alike(&in.gate.data, &in.rhs.data) && are_alike(in.gate.scale, in.rhs.scale),
+          "gate and gate_scale must have the shapes and dtypes of rhs and rhs_scale");
+  like_rhs.data = in.gate.data.data;
+  like_rhs.stack = in.gate.stack;
+  if (in.gate.scale) like_rhs.scale.data = in.gate.scale->data;
+  return like_rhs;
+}
 
-GemmProblem describe_gemm(const Call& call) {
+GemmProblem describe(const Call& call, bool is_member) {
   call.check_envelope({"operands", kLhs.contracting, kRhs.contracting, kLhs.batch, kRhs.batch,
                        kLhs.block, kRhs.block, "precision", "epilogue", "constants"});
   Inputs in = assign_roles(call);
+  require(is_member || !in.gate.given, "only jax_fp8_multi_gemm takes a gate");
   GemmProblem p;
   p.groups_cut_k = in.group_sizes && in.rhs.given->rank() == 2;
   p.grouped = in.group_sizes && !p.groups_cut_k;
@@ -320,8 +337,8 @@ GemmProblem describe_gemm(const Call& call) {
   const auto lhs_axes = free_axes.first(in.lhs.free.size());
   const auto rhs_axes = free_axes.last(in.rhs.free.size());
   // A single column is stored just like a single row, and epilogues vectorize along rows.
-  const bool transposed =
-      !p.grouped && std::ranges::all_of(rhs_axes, [](auto& axis) { return axis.size == 1; });
+  const bool transposed = !p.grouped && !is_member &&
+                          std::ranges::all_of(rhs_axes, [](auto& axis) { return axis.size == 1; });
   GemmOperand &left = transposed ? p.rhs : p.lhs, &right = transposed ? p.lhs : p.rhs;
   std::tie(transposed ? p.n : p.m, left.row_stride) =
       claim_rows(in.lhs, lhs_axes, transposed ? &MappedArray::cols : &MappedArray::rows);
@@ -333,7 +350,14 @@ GemmProblem describe_gemm(const Call& call) {
   for (const ResultAxis& axis : axes) {
     if (axis.group == &MappedArray::batch) p.batch *= axis.size;
   }
+  if (in.gate.given) p.gate = describe_gate(call, in, p.rhs);
   return p;
 }
+
+}  // namespace
+
+GemmProblem describe_gemm(const Call& call) { return describe(call, false); }
+
+GemmProblem describe_member_gemm(const Call& call) { return describe(call, true); }
 
 }  // namespace jax_fp8

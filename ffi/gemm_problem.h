@@ -37,6 +37,8 @@ struct GemmOperand {
 struct GemmProblem {
   int64_t batch = 1, m = 1, n = 1, k = 1;
   GemmOperand lhs, rhs;
+  // A second rhs, laid out alike. The epilogue reads its product as one more side, after the rest.
+  std::optional<GemmOperand> gate;
   Accumulation accumulation;
   WidePrecision wide_precision;
 
@@ -49,8 +51,24 @@ struct GemmProblem {
   Epilogue epilogue;
   std::vector<MappedArray> sides;
   std::vector<MappedArray> results;  // Columns are contiguous, and rows evenly spaced.
+
+  int weights() const { return gate ? 2 : 1; }
 };
 
+// Calls visit(pointer) on every pointer to a buffer.
+void for_each_address(GemmProblem& p, auto visit) {
+  const auto of_operand = [&](GemmOperand& x) {
+    visit(x.data), visit(x.scale.data), visit(x.stack.index);
+  };
+  of_operand(p.lhs), of_operand(p.rhs);
+  if (p.gate) of_operand(*p.gate);
+  visit(p.group_sizes);
+  for (MappedArray& side : p.sides) visit(side.data);
+  for (MappedArray& result : p.results) visit(result.data);
+}
+
 GemmProblem describe_gemm(const Call& call);
+// One product of jax_fp8_multi_gemm, which may have a gate. Its lhs is always the problem's.
+GemmProblem describe_member_gemm(const Call& call);
 
 }  // namespace jax_fp8

@@ -5,10 +5,18 @@
 #include "cpu/runtime/launches.h"
 #include "cpu/runtime/levels.h"
 #include "cuda/bindings.h"
+#include "multi_gemm_problem.h"
 #include "python_call.h"
+#include "rows_problem.h"
 
 namespace nb = nanobind;
 using namespace jax_fp8;
+
+static nb::dict capsules_of(const std::map<std::string, void*>& pointers) {
+  nb::dict capsules;
+  for (const auto& [name, pointer] : pointers) capsules[name.c_str()] = nb::capsule(pointer);
+  return capsules;
+}
 
 NB_MODULE(_native, m) {
   m.attr("CONTRACT_VERSION") = kContractVersion;
@@ -17,16 +25,18 @@ NB_MODULE(_native, m) {
   m.attr("MAX_SIDES") = kMaxSides;
   m.attr("MAX_CONSTANTS") = kMaxConstants;
   m.attr("MAX_RESULTS") = kMaxResults;
+  m.attr("MAX_PRODUCTS") = kMaxProducts;
+  m.attr("MAX_ROW_WIDTH") = kMaxRowWidth;
   m.attr("MAX_SCORE_STEPS") = kMaxScoreSteps;
   m.attr("MAX_SCORE_SIDES") = kMaxScoreSides;
   m.attr("MAX_CONDITION_STEPS") = kMaxConditionSteps;
 
   m.def("cpu_handlers", [] {
-    nb::dict capsules;
-    for (const auto& [name, handler] : cpu::handlers())
-      capsules[name.c_str()] = nb::capsule(handler);
-    return capsules;
+    nb::dict targets;
+    for (const auto& [name, stages] : cpu::handlers()) targets[name.c_str()] = capsules_of(stages);
+    return targets;
   });
+  m.def("cpu_state_type", [] { return capsules_of(cpu::state_type()); });
   m.def(
       "cpu_levels",
       [] {

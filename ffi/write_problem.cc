@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <utility>
 
-namespace jax_fp8 {
+#include "scale_blocks.h"
 
-WriteProblem describe_write(const Call& call) {
-  call.check_envelope({"axes"});
-  require(call.operands.size() == 3, "expected 3 operands, not ", call.operands.size());
-  require(call.results.size() == 1, "expected 1 result, not ", call.results.size());
-  const Buffer &array = call.operands[0], &update = call.operands[1], &starts = call.operands[2];
-  const Buffer& result = call.results[0];
+namespace jax_fp8 {
+namespace {
+
+WriteProblem describe_copy(const Call& call, const Buffer& array, const Buffer& update,
+                           const Buffer& result) {
+  const Buffer& starts = call.operands[2];
   const int rank = array.rank();
   require(is_float(array.dtype), "the array must be FP8, bf16, f16 or f32, not ",
           name_of(array.dtype));
@@ -68,6 +68,52 @@ WriteProblem describe_write(const Call& call) {
     (varies ? p.window_to : p.run_to).append(window[axis], 1, array.stride(axis));
   }
   return p;
+}
+
+MappedArray map_offset(const Buffer& offset, Ints update) {
+  require(offset.dtype == DType::kF32, "the offset must be f32, not ", name_of(offset.dtype));
+  check_blocks("the offset", offset, update, std::nullopt);
+  MappedArray array{offset.dtype, offset.data, {}, {}, {}};
+  for (int axis = 0; axis < offset.rank(); ++axis) {
+    IndexMap& map = axis + 1 < offset.rank() ? array.rows : array.cols;
+    map.append(update[axis], 1, offset.dims[axis] == 1 ? 0 : offset.stride(axis));
+  }
+  return array;
+}
+
+WriteProblem describe_quantizing(const Call& call) {
+  const Buffer &codes = call.operands[0], &update = call.operands[1], &scales = call.operands[3];
+  const Buffer& new_codes = call.results[0];
+  require(is_fp8(codes.dtype) && is_wide(update.dtype) && scales.dtype == DType::kF32,
+          "a write that quantizes needs an FP8 array, a wide update and f32 scales");
+  require(new_codes.dtype == codes.dtype && std::ranges::equal(new_codes.dims, codes.dims),
+          "the first result must have the array's dtype, and shape ", List{codes.dims});
+  const int64_t depth = codes.rank() > 0 ? codes.dims.back() : 0;
+  require(depth > 0 && update.rank() > 0 && update.dims.back() == depth, "the update of shape ",
+          List{update.dims}, " must have whole vectors of shape ", List{codes.dims});
+  std::vector<int64_t> grid(codes.dims.begin(), codes.dims.end());
+  std::vector<int64_t> update_grid(update.dims.begin(), update.dims.end());
+  grid.back() = update_grid.back() = 1;
+  require(std::ranges::equal(scales.dims, grid), "the scales must have shape ", List{grid},
+          ", not ", List{scales.dims});
+  WriteProblem p =
+      describe_copy(call, scales, {DType::kF32, update.data, update_grid}, call.results[1]);
+  p.vectors = {codes.dtype, update.dtype, codes.data, new_codes.data, depth, {}};
+  if (call.operands.size() == 5) p.vectors->offset = map_offset(call.operands[4], update.dims);
+  return p;
+}
+
+}  // namespace
+
+WriteProblem describe_write(const Call& call) {
+  call.check_envelope({"axes"});
+  const size_t operands = call.operands.size(), results = operands == 3 ? 1 : 2;
+  require(operands >= 3 && operands <= 5, "expected 3 operands, or 4 or 5 to quantize, not ",
+          operands);
+  require(call.results.size() == results, "expected ", results == 1 ? "1 result" : "2 results",
+          ", not ", call.results.size());
+  if (operands > 3) return describe_quantizing(call);
+  return describe_copy(call, call.operands[0], call.operands[1], call.results[0]);
 }
 
 }  // namespace jax_fp8

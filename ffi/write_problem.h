@@ -24,7 +24,24 @@ struct WriteProblem {
   // A window is `runs` contiguous runs of `run` elements.
   int64_t runs = 1, run = 1;
   IndexMap run_from, run_to;
+
+  // If the call quantizes, the fields above describe the write to the scales. Each element of that
+  // stands for one vector of the wide update, and for one of the codes.
+  struct Vectors {
+    DType format, update_dtype;
+    const void* codes;
+    void* new_codes;
+    int64_t depth;
+    MappedArray offset;  // By the update's vector, and by depth. It may be absent.
+  };
+  std::optional<Vectors> vectors;
 };
+
+void for_each_address(WriteProblem& p, auto visit) {
+  visit(p.array), visit(p.update), visit(p.result), visit(p.starts);
+  if (p.vectors)
+    visit(p.vectors->codes), visit(p.vectors->new_codes), visit(p.vectors->offset.data);
+}
 
 WriteProblem describe_write(const Call& call);
 

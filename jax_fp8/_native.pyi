@@ -6,11 +6,14 @@ MAX_STEPS: int
 MAX_SIDES: int
 MAX_CONSTANTS: int
 MAX_RESULTS: int
+MAX_PRODUCTS: int
+MAX_ROW_WIDTH: int
 MAX_SCORE_STEPS: int
 MAX_SCORE_SIDES: int
 MAX_CONDITION_STEPS: int
 cuda: Any
 
+def cpu_state_type() -> Any: ...
 def cpu_handlers() -> dict[str, Any]: ...
 def cpu_levels() -> list[tuple[str, bool]]: ...
 def cpu_level() -> str: ...

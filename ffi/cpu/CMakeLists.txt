@@ -6,9 +6,10 @@ add_library(jax_fp8_cpu STATIC
   attention/attention.cc attention/mask.cc attention/pages.cc attention/tile.cc attention/vectors.cc attention/write.cc
   gemm/blocked_plans.cc gemm/blocked_product.cc gemm/epilogue_runner.cc gemm/gemm.cc
   gemm/operand_reader.cc gemm/packer.cc gemm/plan.cc gemm/schedule.cc gemm/stream_plans.cc
-  gemm/stream_product.cc
+  gemm/stream_product.cc gemm/worker.cc
   quantize/converter.cc quantize/quantize.cc
   reduce/reduce.cc reduce/window_folder.cc
+  rows/rows.cc
   runtime/caches.cc runtime/cores.cc runtime/gather.cc runtime/infinities.cc runtime/levels.cc
   runtime/parallel.cc runtime/scratch.cc runtime/self_check.cc runtime/trial.cc)
 find_package(Threads REQUIRED)

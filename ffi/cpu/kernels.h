@@ -256,6 +256,7 @@ struct Kernels {
   void (*apply)(Op op, const float* a, const float* b, const float* c, int64_t count, float* out);
   // The bits of the largest magnitude, which are a NaN's if there is one.
   uint32_t (*absmax)(const float* values, int64_t count);
+  float (*sum)(const float* values, int64_t count);
 
   StreamKernel stream_along_k, stream_along_n;  // The weight is [N][K], and [K][N].
   // As stream_along_k, for any number of rows. `out` has room for whole groups.

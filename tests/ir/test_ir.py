@@ -18,7 +18,7 @@ from jax_fp8._src.ir import traits
 from jax_fp8._src.ir.graph import Graph
 from jax_fp8._src.ir.propagate import Transfer, propagate
 from jax_fp8._src.ir.traits import Trait, having
-from jax_fp8._src.rewrite import attention_plans, epilogue_builder, lookback, rule_tables
+from jax_fp8._src.rewrite import attention_plans, epilogue_builder, lookback, row_plans, rule_tables
 
 
 def primitives():
@@ -52,7 +52,7 @@ def test_each_name_that_a_rule_matches_is_a_primitive():
     assert {"scan", "clamp", "select_n"} <= matched
     assert (
         matched | {*rule_tables.FUSING.by_primitive, *rule_tables.FUSING.by_body}
-    ) - primitives() == {attention_plans.NODE}
+    ) - primitives() == {attention_plans.NODE, row_plans.NODE}
 
 
 def test_the_rules_are_those_that_the_traits_promise():

@@ -33,8 +33,8 @@ target_link_libraries(runner PUBLIC oracles)
 
 # A program each, slowest first. The allocation test replaces operator new, which stays its own.
 foreach(path gemm/gemm runtime/threads runtime/self_check runtime/allocation attention/attention
-    gemm/along_n quantize/quantize reduce/reduce gemm/row_groups targets/random gemm/epilogue
-    targets/validation gemm/schedule runtime/dispatch runtime/scratch)
+    gemm/multi_gemm gemm/along_n quantize/quantize reduce/reduce gemm/row_groups targets/random gemm/epilogue
+    rows/rows attention/write_vectors targets/validation gemm/schedule runtime/dispatch runtime/scratch)
   cmake_path(GET path PARENT_PATH folder)
   cmake_path(GET path FILENAME suite)
   add_executable(test_${suite} ${folder}/test_${suite}.cc)

@@ -100,7 +100,9 @@ def test_sizes_at_every_level(level, rows, length, heads, depth, kernel):
 def test_bare_and_wide_keys(rows, kernel, dtype):
     q = normal(0, (1, rows, 2, 48), F32 if dtype in FP8 else dtype)
     k, v = (normal(seed, (1, 70, 1, 48), dtype) for seed in (1, 2))
-    result = on_kernel(kernel, q, k, v)
+    # By default, bf16 weights would be rounded as `jax.nn.dot_product_attention` rounds them.
+    with jax.default_matmul_precision("highest" if dtype == BF16 else None):
+        result = on_kernel(kernel, q, k, v)
     assert result.dtype == q.dtype
     assert_attention(result, q, k, v)
 

@@ -297,7 +297,9 @@ def test_bf16():
     function = functools.partial(jax.nn.dot_product_attention, is_causal=True)
     actual = jax.jit(fp8.rewrite(function, strict=True))(*args)
     exact = function(args[0].astype(np.float32), k.dequantize(), v.dequantize())
-    np.testing.assert_allclose(np.asarray(actual, np.float32), exact, rtol=2**-8, atol=1e-5)
+    # The model rounds each weight to bf16, and then the result.
+    size = function(args[0].astype(np.float32), k.dequantize(), jnp.abs(v.dequantize()))
+    assert (np.abs(np.float32(actual) - exact) <= 2**-8 * (np.abs(exact) + size) + 1e-5).all()
     assert calls(fp8.rewrite(function), *args, target="attention") == 1
 
 

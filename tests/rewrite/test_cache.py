@@ -98,7 +98,7 @@ def test_a_write_quantizes_only_the_new_vectors_in_place(name):
     args = normal(1, shape), np.asarray(position)
     with launches() as seen:
         cache = assert_writes(function, SHAPE, *args)
-    assert seen["write"] == 2
+    assert seen["write"] == 1
     assert_in_place(function, cache, *args, size=B * S * H * D // 2)
 
 

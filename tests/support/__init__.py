@@ -163,8 +163,12 @@ def compiled(function, *args):
     return jax.jit(function).lower(*args).compile().as_text()
 
 
-def calls(function, *args, target="gemm"):
-    return compiled(function, *args).count(f'custom_call_target="jax_fp8_{target}"')
+def calls(function, *args, target=None):
+    """The calls to a target. With none, the products on our kernels, which may share calls."""
+    text = compiled(function, *args)
+    count = text.count('custom_call_target="jax_fp8_{}"'.format(target or "gemm"))
+    shared = () if target else re.findall(r'"jax_fp8_multi_gemm".*operands = "(.*?)"', text)
+    return count + len(re.findall(r"\b(?:rhs|gate)\b", " ".join(shared)))
 
 
 def large_ops(function, *args, size):

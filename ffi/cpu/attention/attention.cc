@@ -23,14 +23,19 @@ constexpr int64_t kLeastTermDepth = 64;
 
 bool packs(const AttentionProblem& p) { return p.rows > kStreamRows; }
 
-// bf16 must hold the vectors.
-bool takes_terms(const Vectors& v) {
+bool fits_bf16(const Vectors& v) {
   const bool scales_after = !v.scale.present() || v.scale.cols.is_constant();
-  return is_fp8(v.dtype) && meets_terms(v.dtype) && scales_after && v.depth >= kLeastTermDepth;
+  return (is_fp8(v.dtype) || v.dtype == DType::kBF16) && scales_after;
+}
+
+bool takes_terms(const Vectors& v) {
+  return is_fp8(v.dtype) && meets_terms(v.dtype) && v.depth >= kLeastTermDepth;
 }
 
 Multiplier multiplier(const AttentionProblem& p, const Kernels& kernels) {
   if (!packs(p)) return Multiplier::kStream;
+  if (!kernels.bf16 || !fits_bf16(p.key) || !fits_bf16(p.value)) return Multiplier::kF32;
+  if (p.bf16_weights && p.query.dtype == DType::kBF16) return Multiplier::kBf16;
   const bool splits = kernels.tuning.splits_f32 && takes_terms(p.key) && takes_terms(p.value);
   return splits ? Multiplier::kBf16Terms : Multiplier::kF32;
 }
@@ -163,7 +168,8 @@ void share_keys(const AttentionProblem& p, const Kernels& kernels, const Pool& p
 
 }  // namespace
 
-Kernel choose_kernel(const AttentionProblem& p, const Kernels&) {
+Kernel choose_kernel(const AttentionProblem& p, const Kernels& kernels) {
+  if (multiplier(p, kernels) == Multiplier::kBf16) return Kernel::kAttentionBf16;
   return packs(p) ? Kernel::kAttentionBlocked : Kernel::kAttentionStream;
 }
 

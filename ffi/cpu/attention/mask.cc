@@ -13,6 +13,11 @@ bool is_masking(const ScoreStep& step) {
   return step.op == ScoreOp::kWhere || step.op == ScoreOp::kPenalty;
 }
 
+bool hides_when_false(const ScoreStep& step) {
+  const float kept = step.op == ScoreOp::kPenalty ? kLargestScore : 0;
+  return is_masking(step) && kept + step.constant <= kHiddenScore;
+}
+
 template <typename T>
 std::pair<T, T> extremes(const T* values, int64_t count) {
   T low = values[0], high = values[0];
@@ -30,6 +35,7 @@ AttentionMask::AttentionMask(const AttentionProblem& problem, const Kernels& ker
       kernels_(kernels),
       sides_(p_.masks.size() + p_.biases.size()),
       only_masks_(std::ranges::all_of(p_.program.steps, is_masking)),
+      masks_hide_(std::ranges::all_of(p_.program.steps, hides_when_false)),
       bias_(arena.take(kBlockKeys)),
       ceilings_(arena.take(kMaxStripRows * kBlockKeys)),
       values_(arena.take((p_.masks.size() + p_.program.conditions.size()) * kBlockKeys)) {}

@@ -30,7 +30,9 @@ class AttentionMask {
   bool scores_only(float score, int64_t row, Range block);
 
   // Whether apply() has anything to do in the last block that was looked at.
-  bool changes_scores() const { return !conditions_hold_ || !only_masks_; }
+  bool changes_scores() const {
+    return !(conditions_hold_ && only_masks_) && !(hides_ && masks_hide_);
+  }
 
   // These two are about a row of the last strip that was looked at, and the keys that it sees.
   void apply(int64_t row, Range keys, float* scores);
@@ -61,6 +63,8 @@ class AttentionMask {
   const Kernels& kernels_;
   const int64_t sides_;
   const bool only_masks_;
+  // Whether each score either stays as it is or is hidden, which its ceiling then says.
+  const bool masks_hide_;
   float *const bias_, *const ceilings_, *const values_;
 
   std::vector<int64_t> offsets_;  // [row][side], with the masks before the biases.

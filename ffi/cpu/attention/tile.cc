@@ -27,6 +27,8 @@ AttentionTile::AttentionTile(const AttentionProblem& p, const Kernels& kernels,
                                                     : tile_kernel(multiplier, kernels).rows),
       query_stride_(padded_stride(p.key.depth)),
       value_stride_(padded_stride(p.value.depth)),
+      query_factor_(multiplier == Multiplier::kBf16 ? 1 : p.program.scale),
+      key_factor_(multiplier == Multiplier::kBf16 ? p.program.scale : 1),
       queries_(arena.take(max_rows * query_stride_)),
       totals_(arena.take(max_rows * value_stride_)),
       scores_(arena.take(kMaxStripRows * kStripStride)),
@@ -84,7 +86,8 @@ void AttentionTile::load_queries() {
     const void* from = advance(query.data, query.dtype, first + query.rows.offset(rows_.start + i));
     float* row = queries_ + i * query_stride_;
     kernels_.widen({query.dtype, from, 1, depth, 0}, {row, 0, kernels_.group});
-    kernels_.attention.apply_score_step(ScoreOp::kMul, p_.program.scale, nullptr, depth, row);
+    if (query_factor_ == 1) continue;
+    kernels_.attention.apply_score_step(ScoreOp::kMul, query_factor_, nullptr, depth, row);
   }
 }
 
@@ -112,7 +115,7 @@ void AttentionTile::attend_strip(Range strip, Range keys) {
   keys_.multiply({queries_ + strip.start * query_stride_, strip.count, query_stride_}, keys,
                  scores);
 
-  const float* key_scales = keys_.scales(keys);
+  const float* key_scales = keys_.scales(keys, key_factor_);
   const float* ceilings[kMaxStripRows];
   for (int64_t i = 0; i < strip.count; ++i) {
     ceilings[i] = mask_.ceilings(strip.start + i, keys);

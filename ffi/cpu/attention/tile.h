@@ -43,6 +43,8 @@ class AttentionTile {
   const AttentionProblem& p_;
   const Kernels& kernels_;
   const int64_t strip_rows_, query_stride_, value_stride_;
+  // The program's leading factor goes into the queries, unless those must stay bf16.
+  const float query_factor_, key_factor_;
   float *const queries_, *const totals_, *const scores_, *const mixed_;
   AttentionMask mask_;
   VectorProduct keys_, values_;

@@ -13,7 +13,8 @@ VectorProduct::VectorProduct(const Kernels& kernels, const Vectors& vectors, int
       length_(length),
       sums_(sums),
       packs_(multiplier != Multiplier::kStream),
-      paired_(multiplier == Multiplier::kBf16Terms),
+      paired_(is_paired(multiplier)),
+      splits_(multiplier == Multiplier::kBf16Terms),
       dots_(vectors.along_depth == (sums == Sums::kOverDepth)),
       reader_(kernels, vectors, length, arena) {
   const int64_t keys = round_up(std::min(length, kBlockKeys), kPadding);
@@ -38,12 +39,18 @@ bool VectorProduct::scales_vary_along_depth() const {
   return v_.scale.present() && !v_.scale.cols.is_constant();
 }
 
-const float* VectorProduct::scales(Range keys) {
-  if (!v_.scale.present() || scales_vary_along_depth()) return nullptr;
+const float* VectorProduct::scales(Range keys, float factor) {
+  const bool has_own = v_.scale.present() && !scales_vary_along_depth();
+  if (!has_own && factor == 1) return nullptr;
   // One strip needs only its own keys' scales, and many share the block's.
   const Range read = packs_ ? block_ : keys;
   if (!packs_ || !std::exchange(has_scales_, true)) {
-    reader_.scales_of_keys(read, 0, scales_);
+    if (has_own) {
+      reader_.scales_of_keys(read, 0, scales_);
+    } else {
+      std::fill_n(scales_, read.count, 1.f);
+    }
+    if (factor != 1) kernels_.scale_runs(scales_, read.count, &factor, read.count);
     std::fill(scales_ + read.count, scales_ + round_up(read.count, kPadding), 0.f);
   }
   return scales_ + (keys.start - read.start);
@@ -84,7 +91,7 @@ void VectorProduct::stream_stored(const Rows& rows, Range keys, const Rows& out)
 void VectorProduct::pack() {
   const Window from = read(block_);
   const int64_t group = kernels_.group, stride = padded_stride(from.cols);
-  has_infinity_ = paired_ && holds_rare_infinity(kernels_, from);
+  has_infinity_ = splits_ && holds_rare_infinity(kernels_, from);
   if (!dots_) {
     const Words panels{panels_, group, panel_stride_};
     paired_ ? kernels_.bf16->pair_rows(from, 2 * words(from.rows), panels)
@@ -135,6 +142,13 @@ void VectorProduct::multiply_panels(const Rows& rows, Range depth, const float* 
     return kernels_.fma.run(args);
   }
   part.cols = 2 * args.depth;
+  if (!splits_) {
+    for (int64_t i = 0; i < rows.count; ++i) {
+      kernels_.narrow(rows.data + i * rows.stride + depth.start, part.cols, DType::kBF16,
+                      strip_ + i * kStripStride);
+    }
+    return kernels_.bf16->tile.run(args);
+  }
   for (int term = 0; term < 3; ++term, args.accumulate = true) {
     kernels_.bf16->pair_terms(part, term, false, strip);
     kernels_.bf16->tile.run(args);

@@ -16,10 +16,15 @@ enum class Multiplier {
   kStream,     // Decodes each vector in registers.
   kF32,        // Decodes each block once into panels, for many strips.
   kBf16Terms,  // The same in bf16, which meets the three exact terms of each f32 row.
+  kBf16,       // The same with one term: queries are bf16, and weights are rounded to it.
 };
 
+inline bool is_paired(Multiplier multiplier) {
+  return multiplier == Multiplier::kBf16Terms || multiplier == Multiplier::kBf16;
+}
+
 inline const TileKernel& tile_kernel(Multiplier multiplier, const Kernels& kernels) {
-  return multiplier == Multiplier::kBf16Terms ? kernels.bf16->tile : kernels.fma;
+  return is_paired(multiplier) ? kernels.bf16->tile : kernels.fma;
 }
 
 class VectorProduct {
@@ -35,8 +40,8 @@ class VectorProduct {
   void start_block(Range block);
 
   // These take a part of the block, from a multiple of kPadding into it.
-  // The scale of each vector, which multiply() leaves out. Null if there is none.
-  const float* scales(Range keys);
+  // The scale of each vector, which multiply() leaves out, times `factor`. Null if all are one.
+  const float* scales(Range keys, float factor = 1);
   void multiply(const Rows& rows, Range keys, const Rows& out);
   // For one row of weights, without the vectors whose ceilings hide them, even if they are NaN.
   void mix_visible(float* weights, Range keys, const float* ceilings, float* out);
@@ -60,7 +65,7 @@ class VectorProduct {
   const Vectors& v_;
   const int64_t length_;
   const Sums sums_;
-  const bool packs_, paired_;
+  const bool packs_, paired_, splits_;
   // Whether the rows of a window are the product's columns.
   const bool dots_;
   PageReader reader_;

@@ -31,9 +31,9 @@ bool can_pair(const GemmProblem& p, const Kernels& kernels) {
 // Strips are packed along K by every tile that uses them, and panels across K, once. So the larger
 // operand takes the role that needs no transposing, unless transposing the other operand and the
 // result would move more.
-bool swaps_operands(const GemmProblem& p, int64_t m) {
-  if (m > p.n) return p.n <= kNarrow && !p.lhs.k_contiguous();
-  const double moved_if_swapped = 1.0 * m * (p.k + p.n), moved_if_not = 1.0 * p.n * p.k;
+bool swaps_operands(const GemmProblem& p, int64_t m, int64_t n) {
+  if (m > n) return n <= kNarrow && !p.lhs.k_contiguous();
+  const double moved_if_swapped = 1.0 * m * (p.k + n), moved_if_not = 1.0 * n * p.k;
   return p.rhs.k_contiguous() && (m <= kNarrow || moved_if_swapped < moved_if_not);
 }
 
@@ -47,10 +47,10 @@ int64_t slice_words(int64_t rows, int64_t cols, const Tuning& tuning) {
 
 // Narrows the tiles until a column of panels fits the shared block. With a very long K none does,
 // and the plan stays as it is.
-void share_panels(GemmPlan& plan, int64_t cols, int64_t k, int64_t group, int64_t threads) {
+void share_panels(GemmPlan& plan, int64_t cols, int64_t k, int64_t group, int64_t limit) {
   GemmPlan shared = plan;
   shared.shares_panels = true;
-  while (PanelLayout(shared, k, group).floats() > shared_floats_limit(threads)) {
+  while (PanelLayout(shared, k, group).floats() > limit) {
     if (shared.tile_cols <= kLeastCols) return;
     shared.tile_cols = even_piece(cols, shared.tile_cols - group, group);
   }
@@ -74,16 +74,16 @@ void cut_for_threads(GemmPlan& plan, int64_t rows, int64_t cols, int64_t row_uni
     plan.tile_cols = even_piece(cols, std::min(plan.tile_cols, limit), kernels.group);
   };
   // With shared panels, cutting rows repeats no packing, and shortens the wait for the last tile.
-  // But every tile fetches the panels again.
-  if (plan.shares_panels) cut_rows(kernels.tuning.slow_l3 ? wanted : 3 * wanted);
+  // But every tile fetches the panels again, and a swapped one stores a piece of every row.
+  if (plan.shares_panels) cut_rows(kernels.tuning.slow_l3 || plan.swapped ? wanted : 3 * wanted);
   cut_cols(wanted);
   if (plan.shares_panels || ceil_div(cols, plan.tile_cols) < 2 * threads) cut_rows(wanted);
 }
 
 GemmPlan plan_blocked(const ProductShape& shape, bool paired, int64_t threads) {
-  const auto& [p, m, kernels] = shape;
-  GemmPlan plan{paired ? Kernel::kBlockedBF16 : Kernel::kBlockedF32, swaps_operands(p, m)};
-  const int64_t rows = plan.swapped ? p.n : m, cols = plan.swapped ? m : p.n;
+  const auto& [p, m, n, kernels] = shape;
+  GemmPlan plan{paired ? Kernel::kBlockedBF16 : Kernel::kBlockedF32, swaps_operands(p, m, n)};
+  const int64_t rows = plan.swapped ? n : m, cols = plan.swapped ? m : n;
   const int64_t words = slice_words(rows, cols, kernels.tuning);
   const int64_t longest_slice = paired ? 2 * words : words;
   // A slice starts on the edge of a block of scales.
@@ -112,8 +112,13 @@ GemmPlan plan_blocked(const ProductShape& shape, bool paired, int64_t threads) {
                            : tall_tiles >= kTasksPerThread * threads);
   const bool few_rows =
       rows <= kNarrow || (rows < cols && rows <= kTallTileRows && tall_tiles >= threads);
-  if (!enough_tall_tiles && !few_rows) share_panels(plan, cols, p.k, kernels.group, threads);
-  const int64_t row_unit = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
+  if (!enough_tall_tiles && !few_rows) {
+    const int64_t limit = shared_floats_limit(threads) / (plan.swapped ? 1 : p.weights());
+    share_panels(plan, cols, p.k, kernels.group, limit);
+  }
+  // A swapped tile's rows are the result's columns, which are best stored in whole vectors.
+  const int64_t strip_rows = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
+  const int64_t row_unit = std::lcm(strip_rows, plan.swapped ? kernels.group / 2 : 1);
   const int64_t tallest = plan.shares_panels ? kernels.tuning.shared_tile_rows : kTallTileRows;
   plan.tile_rows = even_piece(rows, tallest, row_unit);
   cut_for_threads(plan, rows, cols, row_unit, kernels, threads);

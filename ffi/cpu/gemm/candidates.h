@@ -7,17 +7,17 @@
 
 namespace jax_fp8::cpu {
 
-// One m x N x K product at one level. A stream kernel sees it as a few rows by a larger weight.
+// One m x n x K product at one level. A stream kernel sees it as a few rows by a larger weight.
 struct ProductShape {
   const GemmProblem& p;
-  int64_t m;
+  int64_t m, n;
   const Kernels& kernels;
 
-  bool weight_is_lhs() const { return m > p.n; }
+  bool weight_is_lhs() const { return m > n; }
   const GemmOperand& few() const { return weight_is_lhs() ? p.rhs : p.lhs; }
   const GemmOperand& weight() const { return weight_is_lhs() ? p.lhs : p.rhs; }
-  int64_t rows() const { return std::min(m, p.n); }
-  int64_t cols() const { return std::max(m, p.n); }
+  int64_t rows() const { return std::min(m, n); }
+  int64_t cols() const { return std::max(m, n); }
   int64_t weight_run() const { return weight().scale.cols.run(); }
   const Costs& costs() const { return kernels.tuning.costs; }
 };

@@ -79,7 +79,8 @@ void run_epilogue(const Kernels& kernels, const GemmProblem& p, const SumsTile& 
     for (int64_t nth = 0; nth * rows_at_once < tile.rows.count; ++nth) {
       block.rows = piece(tile.rows, rows_at_once, nth);
       load_product(kernels, tile, block, value(0));
-      for (int i = 0; i < program.sides; ++i) {
+      if (p.gate) load_product(kernels, tile.of_gate(), block, value(program.sides));
+      for (size_t i = 0; i < p.sides.size(); ++i) {
         // A side that is the same in every row is still there from the first block.
         if (nth > 0 && p.sides[i].rows.is_constant()) continue;
         load_side(kernels, p.sides[i], tile.batch, block, value(1 + i));

@@ -17,14 +17,21 @@ struct SumsTile {
   const float* sums;
   int64_t stride;
   const float *row_scales, *col_scales;  // Applied in this order. Either may be null.
+  // If the product has a gate: its sums, which lie alike, and its columns' scales.
+  const float *gate_sums = nullptr, *gate_scales = nullptr;
 
   SumsTile part(Range some_rows) const {
     const int64_t skipped = some_rows.start - rows.start;
     SumsTile tile = *this;
     tile.rows = some_rows;
     tile.sums += skipped * stride;
+    if (gate_sums) tile.gate_sums += skipped * stride;
     if (row_scales) tile.row_scales += skipped;
     return tile;
+  }
+
+  SumsTile of_gate() const {
+    return {batch, rows, cols, gate_sums, stride, row_scales, gate_scales};
   }
 };
 

@@ -18,8 +18,9 @@ int64_t shared_floats_limit(int64_t threads) {
   return std::clamp<int64_t>(threads, 8, 64) * kMebibyte;
 }
 
-GemmPlan plan_gemm(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads) {
-  const ProductShape shape{p, m, kernels};
+GemmPlan plan_gemm(const GemmProblem& p, int64_t m, int64_t n, const Kernels& kernels,
+                   int64_t threads) {
+  const ProductShape shape{p, m, n, kernels};
   const Candidate* cheapest = std::ranges::min(kCandidates, {}, [&](const Candidate* each) {
     return each->accepts(shape) ? each->cost(shape) : kInfinity;
   });

@@ -29,6 +29,7 @@ struct GemmPlan {
   const StreamKernel* stream = nullptr;  // Null in a blocked product.
 
   bool uses_shared_block() const { return shares_panels || k_part; }
+  bool operator==(const GemmPlan&) const = default;
 };
 
 // The most runs of scales in a step of K, for a weight that lies along N.
@@ -43,7 +44,8 @@ constexpr bool scales_as_packed(bool paired, DType scale_dtype) {
 // The most floats of packed panels that `threads` threads share at once.
 int64_t shared_floats_limit(int64_t threads);
 
-// Plans one m x N x K product, cut so that `threads` threads can share it.
-GemmPlan plan_gemm(const GemmProblem& p, int64_t m, const Kernels& kernels, int64_t threads);
+// Plans one m x n x K product, cut so that `threads` threads can share it.
+GemmPlan plan_gemm(const GemmProblem& p, int64_t m, int64_t n, const Kernels& kernels,
+                   int64_t threads);
 
 }  // namespace jax_fp8::cpu

@@ -107,7 +107,8 @@ int64_t part_of_k(const ProductShape& s) {
   // A part's sums are stored and added, which costs a few percent of a part this long.
   const int64_t shortest = std::max(128 * s.rows(), (64 << 10) / s.cols());
   // All parts' sums must fit the shared block.
-  const int64_t most = std::min<int64_t>(16, shared_floats_limit(1) / 2 / (s.rows() * s.cols()));
+  const int64_t sums = s.p.weights() * s.rows() * s.cols();
+  const int64_t most = std::min<int64_t>(16, shared_floats_limit(1) / 2 / sums);
   const int64_t parts = std::bit_floor<uint64_t>(std::min(s.p.k / shortest, most));
   if (parts < 2) return 0;
   const int64_t part = round_up(ceil_div(s.p.k, parts), s.weight_run() ? s.weight_run() : 32);

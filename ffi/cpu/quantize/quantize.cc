@@ -4,6 +4,7 @@
 
 #include "cpu/quantize/converter.h"
 #include "cpu/runtime/launches.h"
+#include "cpu/runtime/scratch.h"
 #include "cpu/targets.h"
 
 namespace jax_fp8::cpu {
@@ -214,6 +215,9 @@ Kernel choose_kernel(const QuantizeProblem& p, const Kernels&) {
 
 void run(const QuantizeProblem& p, const Kernels& kernels, const Pool& pool) {
   if (p.input.size() > 0) count_launch(choose_kernel(p, kernels));
+  for (const QuantizeProblem* each = &p; each; each = each->second.get()) {
+    ask_for_huge_pages(each->output.data, each->output.size() * size_of(each->output.dtype));
+  }
   if (p.grouped) return convert_groups(p, kernels, pool);
   if (p.second) return convert_both(p, kernels, pool);
   convert_whole(p, kernels, pool);

@@ -19,12 +19,15 @@ enum class Kernel : uint8_t {
   kDequantize,
   kAttentionStream,
   kAttentionBlocked,
+  kAttentionBf16,
   kWrite,
+  kRows,
 };
 
 inline constexpr std::string_view kKernelNames[] = {
-    "staged_nk", "staged_kn", "stream_nk",  "stream_kn",        "blocked_f32",       "blocked_bf16",
-    "reduce",    "quantize",  "dequantize", "attention_stream", "attention_blocked", "write"};
+    "staged_nk",         "staged_kn",      "stream_nk", "stream_kn",  "blocked_f32",
+    "blocked_bf16",      "reduce",         "quantize",  "dequantize", "attention_stream",
+    "attention_blocked", "attention_bf16", "write",     "rows"};
 
 inline std::atomic<int64_t> launch_counts[std::size(kKernelNames)];
 

@@ -17,8 +17,9 @@
 namespace jax_fp8::cpu {
 namespace {
 
-// About what it costs to sleep and be woken, and longer than most gaps between a model's products.
-constexpr std::chrono::microseconds kMoment(100);
+// A few times what it costs to sleep and be woken, and longer than the gaps between a model's
+// products.
+constexpr std::chrono::microseconds kMoment(250);
 
 // Returns whether it became true within a moment.
 template <typename Condition>
@@ -30,6 +31,12 @@ bool poll(Condition condition) {
     if (condition()) return true;
   }
   return false;
+}
+
+void drain(TaskQueue& queue, const std::function<void(TaskQueue&)>& worker) {
+  // XLA's threads flush subnormals, which would turn the smallest E8M0 scale into zero.
+  const FloatMode mode(Subnormals::kKept);
+  worker(queue);
 }
 
 // Where a helper stands by, and is handed its next job.
@@ -186,10 +193,8 @@ class Job : public std::enable_shared_from_this<Job> {
   void work(int64_t thread) {
     try {
       wake_helpers(thread);
-      // XLA's threads flush subnormals, which would turn the smallest E8M0 scale into zero.
-      const FloatMode mode(Subnormals::kKept);
       TaskQueue queue(*this, thread);
-      (*worker_)(queue);
+      drain(queue, *worker_);
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
       wake_sleepers();
@@ -210,20 +215,23 @@ class Job : public std::enable_shared_from_this<Job> {
 };
 
 std::optional<int64_t> TaskQueue::take() {
+  if (!job_) return taken_ < own_tasks_ ? std::optional(taken_++) : std::nullopt;
   for (;; ++stage_, stretch_ = thread_) {
-    if (const auto task = job_.take(stage_, stretch_)) {
+    if (const auto task = job_->take(stage_, stretch_)) {
       ++taken_;
       return task;
     }
-    if (!job_.leave_stage(stage_, std::exchange(taken_, 0))) return std::nullopt;
+    if (!job_->leave_stage(stage_, std::exchange(taken_, 0))) return std::nullopt;
   }
 }
 
 void run_stages(const Pool& pool, int64_t threads, std::span<const int64_t> stage_ends,
                 const std::function<void(TaskQueue&)>& worker) {
   if (stage_ends.empty() || stage_ends.back() == 0) return;
-  threads = std::max<int64_t>(std::min({pool.threads, threads, stage_ends.back()}), 1);
-  std::make_shared<Job>(pool, threads, stage_ends, worker)->finish();
+  threads = std::min({pool.threads, threads, stage_ends.back()});
+  if (threads > 1) return std::make_shared<Job>(pool, threads, stage_ends, worker)->finish();
+  TaskQueue queue(stage_ends.back());
+  drain(queue, worker);
 }
 
 }  // namespace jax_fp8::cpu

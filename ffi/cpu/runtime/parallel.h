@@ -23,15 +23,17 @@ class Job;
 // memory in order and what it prefetches is its own, and then helps with the others' stretches.
 class TaskQueue {
  public:
-  TaskQueue(Job& job, int64_t thread) : job_(job), thread_(thread), stretch_(thread) {}
+  TaskQueue(Job& job, int64_t thread) : job_(&job), thread_(thread), stretch_(thread) {}
+  // For a thread that has all the tasks to itself.
+  explicit TaskQueue(int64_t tasks) : own_tasks_(tasks) {}
 
   // The next task, or none at the end. Calling it says that the last one is finished.
   std::optional<int64_t> take();
 
  private:
-  Job& job_;
-  const int64_t thread_;
-  int64_t stretch_, stage_ = 0, taken_ = 0;
+  Job* const job_ = nullptr;
+  const int64_t thread_ = 0, own_tasks_ = 0;
+  int64_t stretch_ = 0, stage_ = 0, taken_ = 0;
 };
 
 // Calls `worker` on up to `threads` threads, each of which drains the queue, and returns when all

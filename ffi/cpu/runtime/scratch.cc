@@ -24,6 +24,16 @@ constexpr int64_t kGapFloats = 0;
 
 namespace jax_fp8::cpu {
 
+constexpr int64_t kHugePage = 2 << 20;
+
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef __linux__
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  const int64_t whole = (bytes - skipped) / kHugePage * kHugePage;
+  if (whole > 0) madvise(static_cast<char*>(data) + skipped, whole, MADV_HUGEPAGE);
+#endif
+}
+
 // L2 is indexed by physical address, so a block on small pages collides with itself there. Memory
 // for cache blocks asks for huge pages.
 class Pages {
@@ -34,9 +44,7 @@ class Pages {
     const int64_t size = round_up(std::max<int64_t>(bytes, 1), alignment_);
     data_ = static_cast<float*>(operator new(size, std::align_val_t(alignment_)));
     floats_ = size / sizeof(float);
-#ifdef __linux__
-    if (alignment_ == kHugePage) madvise(data_, size, MADV_HUGEPAGE);
-#endif
+    ask_for_huge_pages(data_, size);
     std::fill_n(data_, floats_, 0.f);
   }
   Pages(const Pages&) = delete;
@@ -49,7 +57,6 @@ class Pages {
   int64_t floats() const { return floats_; }
 
  private:
-  static constexpr int64_t kHugePage = 2 << 20;
   float* data_;
   int64_t floats_, alignment_;
 };

@@ -40,6 +40,10 @@ auto lay_out_scratch(Make&& make) {
   }
 }
 
+// For memory that is about to be filled. Faulting in small pages can take longer than filling them,
+// and a weight on huge pages also streams faster.
+void ask_for_huge_pages(void* data, int64_t bytes);
+
 class Pages;
 
 // A block that a call's threads share, aligned and initialized likewise. The process keeps one;

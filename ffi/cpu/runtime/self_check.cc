@@ -58,6 +58,7 @@ class Checker {
     check_formats();
     check_groups();
     check_epilogues();
+    check_rows();
     check_reductions();
     check_conversions();
     check_attention();
@@ -230,6 +231,13 @@ class Checker {
 #undef X
   }
 
+  void check_rows() {
+    check({"jax_fp8_rows",
+           {integers(kBF16, {5, 70})},
+           {Array(kF32, {5, 70})},
+           {{"program", "mul s0 s0; sum v0; sub s0 v1; out v2"}}});
+  }
+
   void check_reductions() {
     for (const DType dtype : {kE4M3FN, kE5M2FNUZ, kE3M4, kBF16, kF16}) {
       Array input = integers(dtype, {9, 150});
@@ -299,6 +307,13 @@ class Checker {
     for (int64_t rows = 1; rows <= 4; ++rows) check(attention(rows, 7, 101, kE4M3FN));
     // Deep enough for AMX.
     for (const DType format : {kE4M3FN, kE3M4}) check(attention(17, 45, 70, format));
+    for (const DType format : {kE3M4, kBF16}) {
+      Trial in_bf16 = attention(17, 45, 70, format);
+      in_bf16.operands[0] = any_of({-0.25, 0.125, 0.5}, kBF16, {17, 70});
+      in_bf16.attributes["bf16_weights"] = 1;
+      in_bf16.tolerance = 0x1p-8;
+      check(in_bf16);
+    }
     for (const DType wide : {kBF16, kF16, kF32}) check(attention(2, 7, 70, wide));
     for (const int64_t rows : {2, 9}) {
       Trial masked = attention(rows, 300, 5, kE4M3FN);

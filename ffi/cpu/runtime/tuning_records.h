@@ -35,7 +35,7 @@ inline constexpr Tuning kAvx512fTuning = {.caches = {32 << 10, 1 << 20},
 
 // Zen 4 and 5, where vdpbf16ps does twice the work of an f32 multiply-add.
 inline constexpr Tuning kAvx512Tuning = {.caches = {32 << 10, 1 << 20},
-                                         .slice_words = 256,
+                                         .slice_words = 384,
                                          .narrow_slice_words = 256,
                                          .costs = {.staged_nk = {10.5, 1.25},
                                                    .paired_nk = {0, 0.55},

@@ -104,5 +104,14 @@ uint32_t absmax(const float* values, int64_t count) {
   return max_lane(largest);
 }
 
+float sum(const float* values, int64_t count) {
+  F32 sums[2] = {};
+  for_each_piece<sizeof sums>(values, count * sizeof(float), [&](const char* piece, int64_t) {
+    sums[0] += load(piece);
+    sums[1] += load(piece + sizeof(F32));
+  });
+  return sum_lanes(sums[0] + sums[1]);
+}
+
 }  // namespace
 }  // namespace jax_fp8::cpu

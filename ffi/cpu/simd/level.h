@@ -28,6 +28,7 @@ constexpr Kernels shared_kernels() {
   k.scale_sums = scale_sums;
   k.apply = apply;
   k.absmax = absmax;
+  k.sum = sum;
   k.stream_along_k = {stream_along_k<LevelDecoder>, split_pairs};
   k.stream_along_n = {stream_along_n<LevelDecoder>};
   k.staged_along_k = {staged_along_k<LevelDecoder>, split_pairs};

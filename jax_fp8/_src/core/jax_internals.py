@@ -222,3 +222,11 @@ def layouts_of_bytes(module: Any) -> Iterator[tuple[tuple[int, ...], tuple[int, 
                 axes = tuple(map(int, reversed(re.findall(r"\d+", minor_to_major))))
                 if len(axes) == argument.type.rank:
                     yield tuple(argument.type.shape), axes
+
+
+def register_cpu_type(name: str, registration: Any) -> None:
+    """Before the backend starts, older releases queue a type behind the handlers that need it."""
+    if jax.__version_info__ >= (0, 12, 2):
+        jax.ffi.register_ffi_type(name, registration, platform="cpu")
+    else:
+        xla_client._xla.register_custom_type(name, registration)

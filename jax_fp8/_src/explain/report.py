@@ -112,7 +112,13 @@ class Report:
             *([self._on_gpu()] if self.device else []),
             f"{len(fused)} of {len(self.dots)} dots fused"
             + (", but not all attention" if self.unfused_attention else ""),
+            *self._on_bf16(),
         ]
+
+    def _on_bf16(self) -> list[str]:
+        share = self._share_of(dot for dot in self.dots if dot.faster_in_bf16)
+        line = f"{_percent(share)} of the work would be faster on this CPU with bf16 activations"
+        return [line] if share else []
 
     def _on_gpu(self) -> str:
         line = f"On {self.device}, {_percent(self.fp8_core_share)} use FP8 tensor cores"

@@ -10,6 +10,8 @@ from jax_fp8._src.core import compat, jax_internals
 from jax_fp8._src.core.formats import BYTE, is_fp8, is_one_of
 from jax_fp8._src.ir.traits import ALL_DOTS
 
+SHARED_CALL = "fp8_multi_gemm"
+
 
 def all_equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
@@ -19,6 +21,8 @@ def all_equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def inner_equations(eqn: Any) -> Iterator[Any]:
+    if eqn.primitive.name == SHARED_CALL:
+        yield from all_equations(parts_of(eqn))
     # What our own primitives carry in their parameters never runs.
     if eqn.primitive.name.startswith("fp8_"):
         return
@@ -26,6 +30,12 @@ def inner_equations(eqn: Any) -> Iterator[Any]:
         yield from all_equations(inner)
     if (expansion := jax_internals.expansion(eqn)) is not None:
         yield from all_equations(expansion)
+
+
+def parts_of(eqn: Any) -> Any:
+    """The jaxpr of the separate products that a shared call stands for."""
+    structs = [compat.struct_of(var.aval) for var in eqn.invars]
+    return jax.make_jaxpr(eqn.params["op"].parts)(eqn.params["tree"].unflatten(structs))
 
 
 def uses_refs(equations: Iterable[Any]) -> bool:

@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 from jax_fp8._src.core import compat, jax_internals
 from jax_fp8._src.core.blocks import Shape
 from jax_fp8._src.core.formats import WIDE, is_one_of
-from jax_fp8._src.ir.equations import inner_equations
+from jax_fp8._src.ir.equations import SHARED_CALL, inner_equations, parts_of
 from jax_fp8._src.ir.sources import users_line
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES, WRITES
 
@@ -204,6 +204,8 @@ class Graph:
             names = name_stack + own if name_stack else own
             if name == "fp8_prequantize":
                 outputs = self._add_once(Node(eqn, name, inputs, [], names, (), callers))
+            elif name == SHARED_CALL:
+                outputs = self._add(parts_of(eqn), inputs, names, (eqn, *callers))
             elif name not in _CALLS:
                 outputs = [Var(var.aval) for var in eqn.outvars]
                 self.nodes.append(Node(eqn, name, inputs, outputs, names, (), callers))

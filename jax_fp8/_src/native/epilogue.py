@@ -16,7 +16,7 @@ def _round_through(dtype: np.dtype, x: Array) -> Array:
     return lax.optimization_barrier(x.astype(dtype))
 
 
-_OPS: dict[str, Callable[..., Array]] = {
+OPS: dict[str, Callable[..., Array]] = {
     "add": jnp.add,
     "sub": jnp.subtract,
     "mul": jnp.multiply,
@@ -91,7 +91,7 @@ class Epilogue:
         values |= {f"c{i}": jnp.asarray(constant) for i, constant in enumerate(self.constants)}
         for i, (op, *inputs) in enumerate(self.steps):
             dtype = product.dtype if i + 1 < self.bf16_values else F32
-            values[f"v{i}"] = _OPS[op](*(values[name].astype(dtype) for name in inputs))
+            values[f"v{i}"] = OPS[op](*(values[name].astype(dtype) for name in inputs))
         outputs = []
         for result in self.results:
             value = jnp.broadcast_to(values[result.value].astype(F32), product.shape)

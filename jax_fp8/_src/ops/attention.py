@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax_fp8._src.array.derivatives import straight_through
 from jax_fp8._src.array.fp8_array import Fp8Array, source_of, to_operand
 from jax_fp8._src.core import compat
-from jax_fp8._src.core.formats import F32, is_fp8, is_wide, largest
+from jax_fp8._src.core.formats import BF16, F32, is_fp8, is_wide, largest
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.core.stand_ins import original
 from jax_fp8._src.native.scores import ScoreBuilder, ScoreStep
@@ -167,7 +167,8 @@ def _attend(
 
     is_default = jax.default_matmul_precision.value in (None, "default", "bfloat16")
     precision = lax.Precision.DEFAULT if is_default else lax.Precision.HIGHEST
-    op = Attention(program.finish(), dtype, precision, gives_logsumexp)
+    in_bf16 = dtype == value.dtype == BF16
+    op = Attention(program.finish(), dtype, precision, gives_logsumexp, bf16_weights=in_bf16)
     args = AttentionArgs(query, key, value, tuple(program.biases), tuple(program.masks))
     mixed, *logsumexp = bind_attention(op, args)
     if is_row is not None:

@@ -56,12 +56,14 @@ class AttentionArgs(NamedTuple):
 class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
     scores: ScoreProgram
     dtype: np.dtype
-    # For XLA's products. The kernels' are all in f32.
+    # For XLA's products.
     precision: lax.Precision = lax.Precision.DEFAULT
     # Whether the logsumexp of each row's scores is a second result.
     gives_logsumexp: bool = False
     # What the model wrote for the first product's result. Only an accelerator rounds to it.
     score_dtype: np.dtype = F32
+    # Whether the model wrote the softmax's weights in bf16, so that a kernel may round them too.
+    bf16_weights: bool = False
 
     def result_avals(self, args: AttentionArgs) -> list[Any]:
         query = jax.typeof(args.query)
@@ -158,6 +160,8 @@ class Attention(KernelOp[AttentionArgs], name="fp8_attention"):
     def _call(self, args: Any, more: Sequence[tuple[str, Array]] = (), **attributes: Any) -> Call:
         roles: list[tuple[str, Any]] = [("query", args.query), *more]
         attributes |= self.scores.attributes()
+        if self.bf16_weights and self.precision == lax.Precision.DEFAULT:
+            attributes["bf16_weights"] = 1
         for name, given in ("key", args.key), ("value", args.value):
             # XLA may copy an FP8 or bf16 array to give it an axis of size 1, but not to drop one.
             kept = [axis for axis, size in enumerate(given.shape) if size != 1] or [0]

@@ -22,6 +22,10 @@ _FROZEN = (
 )
 
 
+def freeze_written(vectors: Array) -> None:
+    freeze(vectors, _FROZEN)
+
+
 @dataclass(frozen=True)
 class CacheForm:
     axis: int
@@ -34,7 +38,7 @@ class CacheForm:
         return replaced((1,) * ndim, self.axis, None)
 
     def quantize(self, vectors: Array, offset: Array | None = None) -> Operand:
-        freeze(vectors, _FROZEN)
+        freeze_written(vectors)
         op = Quantize(self.dtype, F32, tuple(range(vectors.ndim)), as_bytes=True)
         x = Operand.of(vectors).replace(block=self.block(vectors.ndim))
         return quantize_around(op, x, offset)

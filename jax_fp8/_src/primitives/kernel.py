@@ -27,8 +27,8 @@ class Call(NamedTuple):
     results: Sequence[jax.ShapeDtypeStruct]
     attributes: dict[str, Any]
     finish: Callable[[Sequence[Array]], Sequence[Array]] = list
-    # Whether the first result takes the first operand's memory.
-    in_place: bool = False
+    # From an operand to the result that takes its memory.
+    aliases: dict[int, int] | None = None
     # Of the operands and then the results that are FP8 codes held as bytes.
     formats: Sequence[np.dtype] = ()
 
@@ -47,10 +47,9 @@ class Call(NamedTuple):
         request = self.request()
         if platform == "cuda":
             request = request.pinned()
-        aliases = {0: 0} if self.in_place else None
         workspace = request.results[len(self.results) :]
         function = jax.ffi.ffi_call(
-            self.target, (*self.results, *workspace), input_output_aliases=aliases
+            self.target, (*self.results, *workspace), input_output_aliases=self.aliases
         )
         attributes = request.attributes
         if self.formats:

@@ -145,17 +145,22 @@ def _needs_shards(op: Partitioned, device: Device, args: Any) -> bool:
     return bool(op.kernel(device.platform, args)) or op.default_needs_shards(device, args)
 
 
-def lower(op: Partitioned, target: Target, args: Any) -> Sequence[Array]:
-    device, context = target
-    axes = context.module_context.axis_context
+def is_unsplit(target: Target) -> bool:
+    """Whether the op's arrays are one device's, with no types that say otherwise."""
+    axes = target.context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         alone = set(axes.manual_axes) == set(axes.mesh.axis_names)
     else:
         alone = axes.num_devices == 1
-    mesh = context.avals_out[0].sharding.mesh
-    kinds = set(mesh.axis_types)
-    if alone and AxisType.Explicit not in kinds:
+    return alone and not target.context.avals_out[0].sharding.mesh.explicit_axes
+
+
+def lower(op: Partitioned, target: Target, args: Any) -> Sequence[Array]:
+    device, context = target
+    if is_unsplit(target):
         return op.on_device(device, args)
+    axes, mesh = context.module_context.axis_context, context.avals_out[0].sharding.mesh
+    kinds = set(mesh.axis_types)
     if kinds == {AxisType.Explicit}:
         return _with_shard_map(op, target, mesh, args)
 

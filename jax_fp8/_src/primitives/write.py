@@ -77,7 +77,7 @@ class Write(KernelOp[WriteArgs], name="fp8_write"):
         attributes = {"axes": targets.int_array(self.axes)}
         # A write moves bytes, whatever their format.
         formats = [E4M3FN] * 3 if args.array.dtype == BYTE else []
-        return Call(targets.WRITE, args, [result], attributes, in_place=True, formats=formats)
+        return Call(targets.WRITE, args, [result], attributes, aliases={0: 0}, formats=formats)
 
     def labels(self, args: WriteArgs) -> AxisLabels:
         names = tuple(f"i{axis}" for axis in range(args.array.ndim))

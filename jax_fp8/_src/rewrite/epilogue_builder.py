@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.native import targets
 from jax_fp8._src.native.epilogue import PRODUCT, Epilogue, Result, Step
 
+# Until the program is finished, the name of a gate's product. It then becomes the last side.
+GATE = "gate"
+
 
 @dataclass
 class EpilogueBuilder:
@@ -22,10 +25,11 @@ class EpilogueBuilder:
     sides: dict[Hashable, Array] = field(default_factory=dict)
     bf16_values: int = 0  # As the epilogue's.
     has_left_bf16: bool = False
+    has_gate: bool = False
 
     def copy(self) -> "EpilogueBuilder":
         lists = list(self.steps), list(self.constants), dict(self.sides)
-        return EpilogueBuilder(*lists, self.bf16_values, self.has_left_bf16)
+        return EpilogueBuilder(*lists, self.bf16_values, self.has_left_bf16, self.has_gate)
 
     def note_dtype(self, dtype: np.dtype) -> None:
         """Takes the dtype in which the newest value was written, from the product on."""
@@ -50,16 +54,33 @@ class EpilogueBuilder:
         self.sides.setdefault(key, array)
         return f"s{list(self.sides).index(key)}"
 
+    def add_gate(self, other: "EpilogueBuilder") -> dict[str, str]:
+        """Appends the program of another product, and gives the new name of each of its values."""
+        names = {PRODUCT: GATE}
+        for i, (key, side) in enumerate(other.sides.items()):
+            names[f"s{i}"] = self.side((GATE, key), side)
+        for i, bits in enumerate(other.constants):
+            names[f"c{i}"] = self.constant(np.frombuffer(bits, np.float32)[0])
+        for i, (op, *inputs) in enumerate(other.steps):
+            names[f"v{i}"] = self.step(op, *(names[each] for each in inputs))
+        self.has_left_bf16 |= other.has_left_bf16
+        self.has_gate = True
+        return names
+
     def fits(self) -> bool:
         return (
             len(self.steps) <= targets.MAX_STEPS
-            and len(self.sides) <= targets.MAX_SIDES
+            and len(self.sides) + self.has_gate <= targets.MAX_SIDES
             and len(self.constants) <= targets.MAX_CONSTANTS
         )
 
     def finish(self, results: Sequence[Result]) -> Epilogue:
-        constants = b"".join(self.constants)
-        return Epilogue(tuple(results), tuple(self.steps), constants, self.bf16_values)
+        steps, constants = tuple(self.steps), b"".join(self.constants)
+        if self.has_gate:
+            final = {GATE: f"s{len(self.sides)}"}
+            steps = tuple(tuple(final.get(word, word) for word in step) for step in steps)
+            results = [replace(each, value=final.get(each.value, each.value)) for each in results]
+        return Epilogue(tuple(results), steps, constants, self.bf16_values)
 
     def factors(self, value: str) -> list[tuple[Any, bool]] | None:
         """If `value` is just the product scaled: each factor, and whether it divides."""

@@ -10,12 +10,26 @@ from jax import Array
 from jax.extend import source_info_util
 
 from jax_fp8._src.analysis import cache_flow
-from jax_fp8._src.analysis.fp8_flow import Provenance, Provenances, find_provenances
+from jax_fp8._src.analysis.fp8_flow import (
+    Provenance,
+    Provenances,
+    find_provenances,
+    fits_an_epilogue,
+)
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.equations import has_dots, inner_equations, touches_fp8
 from jax_fp8._src.ir.graph import Body, Graph, Var
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8._src.rewrite import accounting, attention_plans, casting, deferral, layers, lookback
+from jax_fp8._src.rewrite import (
+    accounting,
+    attention_plans,
+    casting,
+    deferral,
+    layers,
+    lookback,
+    row_plans,
+    siblings,
+)
 from jax_fp8._src.rewrite.product import Product
 from jax_fp8._src.rewrite.respelling.respell import respell
 from jax_fp8._src.rewrite.rules import control, meshes, writes
@@ -67,6 +81,9 @@ def interpret_graph(
         settings = settings.replace(has_fp8_dots=functools.cache(question))
         attention_plans.replace_attention(settings, graph, provenances)
         accounting.note_wide_results(settings, graph, provenances)
+        if settings.has_fp8_dots():
+            row_plans.replace_row_steps(graph, provenances)
+            siblings.bring_together(graph)
     outputs = _Walk(rules, settings, provenances).run(graph, args)
     return [writes.held_as(value, value.provenance.cache) for value in outputs]
 
@@ -208,8 +225,13 @@ def _absorbed(step: Step, outputs: Sequence[Value]) -> bool:
     if not pending:
         return False
     *older, newest = sorted(pending, key=lambda product: product.serial)
+    if older and not fits_an_epilogue(step.node):
+        for product in (*older, newest):
+            product.emit()
+        return False
     for product in older:
-        product.emit()
+        if not newest.take_as_gate(product):
+            product.emit(without=newest)
     if len(outputs) == 1 and newest.absorb(step, outputs[0]):
         return True
     newest.emit()

@@ -26,6 +26,8 @@ class DotReport:
     # On a GPU: whether FP8 tensor cores multiply it, and the kernels that `tune` would try.
     fp8_cores: bool = False
     candidates: tuple[str, ...] = ()
+    # On a CPU with bf16 instructions: whether only its f32 activations keep it from their speed.
+    faster_in_bf16: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Runner(NamedTuple):
     reason: str = ""
     fp8_cores: bool = False
     candidates: tuple[str, ...] = ()
+    faster_in_bf16: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_fp8._src.analysis.fp8_flow import fits_an_epilogue
 from jax_fp8._src.core import compat
 from jax_fp8._src.core.blocks import Blocks, Shape, inverse, other_axes, permuted
-from jax_fp8._src.core.formats import F32, is_wide
+from jax_fp8._src.core.formats import BF16, F32, is_wide
 from jax_fp8._src.core.primitive_moves import RESHAPES
 from jax_fp8._src.ir.graph import Node, Var
 from jax_fp8._src.native import targets
-from jax_fp8._src.native.epilogue import PRODUCT, Result
+from jax_fp8._src.native.epilogue import PRODUCT, Epilogue, Result
 from jax_fp8._src.primitives.contraction import LHS, RHS, Contraction
+from jax_fp8._src.primitives.fusion import may_fuse
 from jax_fp8._src.primitives.gemm import Gemm, GemmArgs
-from jax_fp8._src.rewrite import lookback
+from jax_fp8._src.rewrite import lookback, shared_calls
 from jax_fp8._src.rewrite.accounting import Recorder
 from jax_fp8._src.rewrite.epilogue_builder import EpilogueBuilder, rounded, translate
+from jax_fp8._src.rewrite.shared_calls import Finished, Gate, form_of
 from jax_fp8._src.rewrite.values import Step, Value
 
 _serial_numbers = itertools.count()
@@ -73,7 +76,9 @@ class Product:
         args: GemmArgs,
         record: Recorder,
         offset_term: Array | None = None,
+        lhs: Value | None = None,
     ) -> None:
+        """With the value that its `lhs` was made of, it may share a call."""
         self.node, self.record, self.serial = node, record, next(_serial_numbers)
         self.contraction, self.operands = contraction, list(args.operands)
         self.group_sizes, self.offset_term = args.group_sizes, offset_term
@@ -82,6 +87,13 @@ class Product:
         self.absmaxes: dict[Value, str] = {}
         # Those that are the absolute value of another, so that their maximum is an absmax.
         self.magnitudes: set[Var] = set()
+        self.gate: Gate | None = None
+        # The pending products of one lhs, with this among them.
+        self.family: list[Product] = []
+        is_plain = not (contraction.grouped or contraction.batch[LHS])
+        if lhs is not None and is_plain and may_fuse(lhs.var.aval, node.output.aval):
+            self.family = lhs.products = lhs.products or []
+        self.family.append(self)
 
     def start(self, value: Value) -> None:
         """Takes `value` as the bare product."""
@@ -131,6 +143,40 @@ class Product:
         elif not self._reshape(output.shape):
             return False
         self._follow(step, output, self.names[step.inputs[0]])
+        return True
+
+    def _has_lhs_of(self, other: "Product") -> bool:
+        def lhs_of(x: Product) -> Any:
+            of_rhs = x.contraction.contracting[LHS], ()
+            return form_of(x.operands[LHS]), x.contraction.replace(contracting=of_rhs)
+
+        return other.family is self.family and lhs_of(other) == lhs_of(self)
+
+    def _leave_family(self) -> None:
+        self.family.remove(self)
+        self.family = [self]
+
+    def take_as_gate(self, other: "Product") -> bool:
+        """Takes in a product of the same lhs that is about to be combined with this one."""
+        lies_alike = (other.contraction, other.view) == (self.contraction, self.view)
+        if not (lies_alike and self._has_lhs_of(other)):
+            return False
+        if self.gate or other.gate or other.absmaxes:
+            return False
+        if form_of(other.operands[RHS]) != form_of(self.operands[RHS]):
+            return False
+        program = self.program.copy()
+        names = program.add_gate(other.program)
+        wanted = [x for x in (*self.names, *self.absmaxes, *other.names) if x.uses]
+        if not program.fits() or len(wanted) > targets.MAX_RESULTS:
+            return False
+        in_bf16 = other.aval.dtype == BF16 and other.offset_term is None
+        self.program, self.gate = program, Gate(other.operands[RHS], BF16 if in_bf16 else F32)
+        other.record(Gemm(other.contraction, Epilogue.cast_to(F32)), GemmArgs(*other.operands))
+        for value, name in other.names.items():
+            self.names[value], value.pending = names[name], self
+        self.magnitudes |= other.magnitudes
+        other._close()
         return True
 
     def _follow(self, step: Step, output: Value, name: str) -> None:
@@ -200,6 +246,7 @@ class Product:
             and 0 not in self.shape
             and not compat.is_symbolic(self.shape)
             and not self.contraction.grouped
+            and self.gate is None
             and not self.aval.sharding.mesh.explicit_axes
         )
 
@@ -212,6 +259,7 @@ class Product:
         if seen == sorted(seen) or seen != [axis for axis in swap if self.shape[axis] != 1]:
             return
         # With the operands exchanged, the kernel writes the result transposed.
+        self._leave_family()
         self.operands.reverse()
         self.contraction = self.contraction.exchanged()
         self.shape = permuted(self.shape, swap)
@@ -268,6 +316,7 @@ class Product:
             [axis - sum(gone < axis for gone in summed) for axis in axes]
             for axes in permuted(self.view, other_axes(len(self.view), step.params["axes"]))
         ]
+        self._leave_family()
         self.operands = operands
         self.contraction = self.contraction.replace(
             contracting=tuple(
@@ -291,19 +340,46 @@ class Product:
         values = lax.expand_dims(values, other_axes(operand.ndim, tuple(places)))
         return Blocks.broadcast(values, operand.shape)
 
-    def emit(self) -> None:
-        """Binds the kernel call, with a result for each value that still has uses."""
-        names = {**self.names, **self.absmaxes}
-        wanted = [value for value in names if value.uses]
-        results = [Result(names[value], value.dtype, value in self.absmaxes) for value in wanted]
+    def emit(self, without: "Product | None" = None) -> None:
+        """Binds the kernel call, which the pending products of the same lhs share.
+
+        It does nothing if this one has had its call.
+        """
+        if not self._wanted():
+            return self._close()
+        others = [x for x in self.family if x not in (self, without) and self._has_lhs_of(x)]
+        products = [self, *filter(Product._wanted, others)][: targets.MAX_PRODUCTS]
+        products.sort(key=lambda product: product.serial)
+        with self.node.context():
+            results = iter(shared_calls.bind([product._finished() for product in products]))
+            for product in products:
+                for value in product._wanted():
+                    value.array = product._as_seen(value, next(results))
+                product._close()
+
+    def _wanted(self) -> list[Value]:
+        return [value for value in (*self.names, *self.absmaxes) if value.uses]
+
+    def _finished(self) -> Finished:
+        names = self.names | self.absmaxes
+        results = [Result(names[x], x.dtype, x in self.absmaxes) for x in self._wanted()]
         op = Gemm(self.contraction, self.program.finish(results))
         lhs, rhs = self.operands
         args = GemmArgs(lhs, rhs, self.group_sizes, tuple(self.program.sides.values()))
-        with self.node.context():
-            self.record(op, args)
-            for value, result in zip(wanted, op.bind(args), strict=True):
-                if value not in self.absmaxes and not self._is_seen_as_it_is:
-                    result = lax.reshape(lax.transpose(result, self._order), value.shape)
-                value.array = result
-        for value in names:
-            value.pending = None
+        gate_side: Any = () if self.gate is None else (np.zeros((1,) * len(self.shape), F32),)
+        self.record(op, args._replace(sides=args.sides + gate_side))
+        return Finished(op, args, self.gate)
+
+    def _as_seen(self, value: Value, result: Array) -> Array:
+        if value in self.absmaxes or self._is_seen_as_it_is:
+            return result
+        return lax.reshape(lax.transpose(result, self._order), value.shape)
+
+    def _close(self) -> None:
+        for value in (*self.names, *self.absmaxes):
+            if value.pending is self:
+                value.pending = None
+        self.names, self.absmaxes = {}, {}
+        if self in self.family:
+            self.family.remove(self)
+        self.family = []

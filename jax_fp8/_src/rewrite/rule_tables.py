@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax_fp8._src.core.formats import is_wide
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.traits import WRITES
-from jax_fp8._src.rewrite import accounting, attention_plans, lookback
+from jax_fp8._src.rewrite import accounting, attention_plans, lookback, row_plans
 from jax_fp8._src.rewrite.interpreter import Rule, Rules
-from jax_fp8._src.rewrite.rules import attention, dots, experts, reductions, writes
+from jax_fp8._src.rewrite.rules import attention, dots, experts, reductions, rows, writes
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Obstacle, Step
 
@@ -62,8 +62,8 @@ _COMMON: dict[str, Rule] = {
 # Operands fold into our differentiable dot, and nothing else changes.
 FOLDING = Rules({**_COMMON, **_dot_rules(dots.fold)}, keep_derivatives=True)
 
-# Epilogues, attention, writes, reductions and quantizations become kernel calls too. Most of
-# those have no derivatives.
+# Epilogues, attention, norms, writes, reductions and quantizations become kernel calls too. Most
+# of those have no derivatives.
 FUSING = Rules(
     {
         **_COMMON,
@@ -72,6 +72,7 @@ FUSING = Rules(
         **dict.fromkeys(WRITES, writes.on_array),
         "sharding_constraint": writes.on_constraint,
         attention_plans.NODE: attention.fuse,
+        row_plans.NODE: rows.fuse,
         "fp8_reduce": reductions.our_reduction,
         "convert_element_type": reductions.quantization,
     },

@@ -48,12 +48,13 @@ class Pending(Protocol):
     serial: int
 
     def absorb(self, step: "Step", output: "Value") -> bool: ...
-    def emit(self) -> None: ...
+    def take_as_gate(self, other: Any) -> bool: ...
+    def emit(self, without: Any = None) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """Nothing points from a value to its users, so its arrays are freed after its last use."""
+    """No finished step is reached from a value, so its arrays are freed after its last use."""
 
     var: Var
     provenance: Provenance
@@ -71,6 +72,8 @@ class Value:
     # What can give it an array later.
     step: "Step | None" = None
     pending: Pending | None = None
+    # The pending products that have it as their lhs.
+    products: list[Any] | None = None
 
     @property
     def shape(self) -> Shape:

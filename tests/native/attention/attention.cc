@@ -204,6 +204,7 @@ Request Attend::request() const {
   request.attributes["conditions"] = conditions;
   request.attributes["scores"] = scores;
   request.attributes["constants"] = constants;
+  if (bf16_weights) request.attributes["bf16_weights"] = 1;
   Shape dims = query.dims;
   dims.back() = size_along(value, dims.size());
   request.results = {allocate(result, dims)};
@@ -262,7 +263,8 @@ Launches check(const Attend& attend, const Level& level) {
         magnitude += scores[s] / sum * std::abs(values[s * value_depth + e]);
       }
       const double rounding = attend.result == kF32 ? 0 : attend.result == kF16 ? 0x1p-11 : 0x1p-8;
-      expect(result.get(row * value_depth + e), mixed, (error + rounding) * magnitude,
+      const double in_weights = launches == just(Kernel::kAttentionBf16) ? 0x1p-8 : 0;
+      expect(result.get(row * value_depth + e), mixed, (error + in_weights + rounding) * magnitude,
              "an element");
     }
     if (!attend.gives_logsumexp) continue;

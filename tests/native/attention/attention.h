@@ -28,7 +28,7 @@ struct Attend {
   std::string conditions = "", scores = "mul c0";
   std::vector<float> constants = {0.0625};
   DType result = kF32;
-  bool gives_logsumexp = true;
+  bool gives_logsumexp = true, bf16_weights = false;
 
   Request request() const;
   // Appends a step that takes a constant.

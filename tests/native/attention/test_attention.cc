@@ -221,5 +221,23 @@ LEVEL_TEST(a_row_that_sees_no_key_reads_no_key) {
   }
 }
 
+LEVEL_TEST(bf16_queries_and_weights_take_one_term) {
+  const Kernel expected = level.kernels.bf16 ? Kernel::kAttentionBf16 : Kernel::kAttentionBlocked;
+  for (const DType dtype : {kE3M4, kE5M2, kBF16}) {
+    for (const bool along_depth : {true, false}) {
+      Attend attend = random_attention({1, 19, 3, 270, 40, 21}, dtype, along_depth);
+      attend.constants = {0.05};
+      attend.bf16_weights = true;
+      add_window(attend, 100, 250);
+      attend.query = random_array(kF32, attend.query.dims, Values::kReal);
+      CHECK(check(attend, level) == just(Kernel::kAttentionBlocked));
+      attend.query = random_array(kBF16, attend.query.dims, Values::kReal);
+      CHECK(check(attend, level) == just(expected));
+      attend.bf16_weights = false;
+      CHECK(check(attend, level) == just(Kernel::kAttentionBlocked));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace jax_fp8::test

@@ -1,4 +1,6 @@
 // What the planner does with many cores, in counts that need none.
+#include <list>
+
 #include <algorithm>
 
 #include "cpu/gemm/schedule.h"
@@ -22,7 +24,10 @@ Schedule schedule_of(int64_t m, int64_t n, int64_t k, const cpu::Kernels& kernel
                         {{"version", kContractVersion},
                          {"lhs_contracting", Shape{1}},
                          {"rhs_contracting", Shape{along_k}}}};
-  return cpu::schedule_gemm(describe_gemm(request.call()), kernels, threads);
+  // A schedule points to its problem.
+  static std::list<GemmProblem> problems;
+  return cpu::schedule_gemm({&problems.emplace_back(describe_gemm(request.call())), 1}, kernels,
+                            threads);
 }
 
 struct Counts {

@@ -1,7 +1,11 @@
 // Results do not depend on the threads that compute them.
+#include <unistd.h>
+
 #include <algorithm>
+#include <fstream>
 
 #include "cpu/gemm/schedule.h"
+#include "cpu/runtime/cores.h"
 #include "gemm/product.h"
 #include "quantize/conversion.h"
 #include "runtime/shared_work.h"
@@ -51,7 +55,8 @@ TEST(same_bits_when_the_shared_block_is_reused) {
   const Request request = Product{{random_array(kBF16, {5, 32, 40000}, Values::kReal), {2}, {0}},
                                   {random_array(kE4M3FN, {1, 130, 40000}, Values::kReal), {2}, {0}}}
                               .request();
-  const auto schedule = cpu::schedule_gemm(describe_gemm(request.call()), level.kernels, 8);
+  const GemmProblem problem = describe_gemm(request.call());
+  const auto schedule = cpu::schedule_gemm({&problem, 1}, level.kernels, 8);
   CHECK(schedule.shared_floats > 0 && schedule.stage_ends.size() >= 4);
   TestPool pool(8, Helpers::kAlongside);
   CHECK(same_results(solved(request, level, pool), solved(request, level)));
@@ -91,6 +96,75 @@ TEST(all_64_threads_join_in_and_none_wakes_more_than_four) {
     }
   });
   CHECK(helpers.scheduled() == 63 && most_woken <= 4, most_woken.load());
+}
+
+TEST(helpers_that_stand_by_serve_later_calls_from_any_caller) {
+  TestPool helpers(4, Helpers::kAlongside);
+  const cpu::Pool pool{4, helpers.schedule, true};
+  constexpr int kCallers = 2, kCalls = 300, kTasks = 40;
+  std::atomic<int> done = 0;
+  std::vector<std::thread> callers;
+  for (int i = 0; i < kCallers; ++i) {
+    callers.emplace_back([&] {
+      for (int call = 0; call < kCalls; ++call) {
+        cpu::run_tasks(pool, 4, kTasks, [&](cpu::TaskQueue& queue) {
+          while (queue.take()) ++done;
+        });
+      }
+    });
+  }
+  for (std::thread& caller : callers) caller.join();
+  CHECK(done == kCallers * kCalls * kTasks);
+  CHECK(helpers.scheduled() < kCallers * kCalls * 3, "no helper was reused");
+}
+
+// The kernel's word for the state of a thread: R if it runs or would, and S if it sleeps.
+char state_of(const std::filesystem::path& thread) {
+  std::string line;
+  std::getline(std::ifstream(thread / "stat"), line);
+  return line[line.rfind(')') + 2];
+}
+
+TEST(a_thread_that_waits_for_a_long_task_sleeps) {
+  if (!std::filesystem::exists("/proc/thread-self")) return;
+  const auto caller = std::filesystem::canonical("/proc/thread-self");
+  const auto caller_id = std::this_thread::get_id();
+  TestPool pool(2, Helpers::kAlongside);
+  std::atomic<bool> is_helping = false, slept = false;
+  cpu::run_tasks(pool, 2, 2, [&](cpu::TaskQueue&) {
+    if (std::this_thread::get_id() == caller_id) {
+      while (!is_helping) std::this_thread::yield();
+      return;
+    }
+    is_helping = true;
+    for (int looks = 0, asleep = 0; looks < 20000 && !slept; ++looks) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      asleep = state_of(caller) == 'S' ? asleep + 1 : 0;
+      slept = asleep == 5;
+    }
+  });
+  CHECK(slept);
+}
+
+TEST(a_containers_quota_limits_the_cores) {
+  const auto root = std::filesystem::temp_directory_path() / ("cgroups" + std::to_string(getpid()));
+  const auto write = [&](const std::string& name, const char* text) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  };
+  write("proc/self/cgroup", "0::/pod/box\n");
+  write("sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
+  CHECK(cpu::cores_in_quota(root) > 1 << 20);
+  write("sys/fs/cgroup/pod/cpu.max", "650000 100000\n");
+  CHECK(cpu::cores_in_quota(root) == 7);
+  // Inside a container, version 1 shows the container's own group as the root.
+  write("proc/self/cgroup", "5:memory:/docker/1\n4:cpu,cpuacct:/docker/1\n0::/\n");
+  write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "50000\n");
+  write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1\n");
+  CHECK(cpu::cores_in_quota(root) > 1 << 20);
+  write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "20000\n");
+  CHECK(cpu::cores_in_quota(root) == 1);
+  std::filesystem::remove_all(root);
 }
 
 TEST(a_task_that_throws_releases_the_threads_that_wait_for_its_stage) {

@@ -41,6 +41,8 @@ std::string refusal(const Request& request) {
     if (request.target == Target::kQuantize) describe_quantize(request.call());
     if (request.target == Target::kAttention) describe_attention(request.call());
     if (request.target == Target::kWrite) describe_write(request.call());
+    if (request.target == Target::kMultiGemm) describe_multi_gemm(request.call());
+    if (request.target == Target::kRows) describe_rows(request.call());
   } catch (const std::invalid_argument& error) {
     return error.what();
   }
@@ -48,7 +50,13 @@ std::string refusal(const Request& request) {
 }
 
 void run(Target target, const Call& call, const Level& level, const cpu::Pool& pool) {
-  cpu::kTargets[static_cast<int>(target)].run(call, level.kernels, pool);
+  const cpu::Target& row = cpu::kTargets[static_cast<int>(target)];
+  if (!row.prepare) return row.run(call, level.kernels, pool);
+  std::vector<void*> addresses;
+  for (const auto* buffers : {&call.operands, &call.results}) {
+    for (const Buffer& buffer : *buffers) addresses.push_back(buffer.data);
+  }
+  row.prepare(call)->run_on(addresses, level.kernels, pool);
 }
 
 Launches run(const Request& request, const Level& level) {

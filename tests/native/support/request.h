@@ -14,7 +14,7 @@ namespace jax_fp8::test {
 using cpu::Kernel;
 
 // The rows of cpu::kTargets.
-enum class Target { kGemm, kReduce, kQuantize, kAttention, kWrite };
+enum class Target { kGemm, kReduce, kQuantize, kAttention, kWrite, kMultiGemm, kRows };
 
 struct Request {
   using Value = std::variant<std::monostate, int64_t, std::string, Shape, std::vector<float>>;

@@ -36,7 +36,7 @@ void damage_attribute(Choices& choices, Request& request) {
                                            "key_axes",        "value_axes", "key_block",
                                            "value_block",     "key_stray",  "value_stray",
                                            "conditions",      "scores",     "axes",
-                                           "version",         "other"});
+                                           "bf16_weights",    "version",    "other"});
   Request::Value& value = request.attributes[name];
   switch (choices.below(7)) {
     case 0:

@@ -14,8 +14,8 @@ from jax_fp8._src.analysis.axes import Axis, Seen, flattened, unsplit
 from jax_fp8._src.analysis.page_tables import Paging
 from jax_fp8._src.analysis.score_sides import Positions, Term
 from jax_fp8._src.core import compat, primitive_moves
-from jax_fp8._src.core.blocks import permuted
-from jax_fp8._src.core.formats import F32, is_wide
+from jax_fp8._src.core.blocks import Shape, permuted
+from jax_fp8._src.core.formats import BF16, F32, is_fp8, is_wide
 from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.core.precision import precision_name
 from jax_fp8._src.ir.graph import Node, Var
@@ -128,9 +128,19 @@ def fuse(settings: Settings, step: Step) -> list[Array]:
     if pattern.result_depth is not pattern.value_depth:
         mixed = lax.dynamic_slice_in_dim(mixed, pattern.result_start, pattern.result_depth.size, -1)
     axes = [*outer, pattern.result_depth]
-    mixed = lax.transpose(mixed, [axes.index(axis) for axis in flattened(pattern.result)])
-    mixed = mixed.astype(step.output.dtype).reshape(step.output.shape)
+    order = [axes.index(axis) for axis in flattened(pattern.result)]
+    mixed = _transposed(mixed.astype(step.output.dtype), order, step.output.shape)
     return [compat.placed_as(mixed, compat.partitions(step.output.aval))]
+
+
+def _transposed(x: Array, order: Sequence[int], shape: Shape) -> Array:
+    """Axes of size 1 are added first if they can be. XLA then cancels a transpose that follows."""
+    if tuple(size for size in shape if size != 1) != permuted(x.shape, order):
+        return lax.transpose(x, order).reshape(shape)
+    added = len(shape) - x.ndim
+    ones, own = iter(range(added)), iter(order)
+    x = lax.expand_dims(x, range(added))
+    return lax.transpose(x, [next(ones) if size == 1 else added + next(own) for size in shape])
 
 
 def _attend(settings: Settings, inputs: _Arranger, dtype: np.dtype) -> list[Array]:
@@ -141,7 +151,9 @@ def _attend(settings: Settings, inputs: _Arranger, dtype: np.dtype) -> list[Arra
     masks = tuple(map(inputs.mask, program.masks))
     gives_logsumexp = pattern.zeroes_empty_rows or pattern.sink is not None
     score_dtype = pattern.dots[0].output.dtype
-    fields = program.finish(), dtype, _precision(pattern.dots), gives_logsumexp, score_dtype
+    bf16_weights = all(var.dtype == BF16 or is_fp8(var.dtype) for var in pattern.dots[1].inputs)
+    precision = _precision(pattern.dots)
+    fields = program.finish(), dtype, precision, gives_logsumexp, score_dtype, bf16_weights
 
     if pattern.pagings is None:
         vectors = pattern.key, pattern.value

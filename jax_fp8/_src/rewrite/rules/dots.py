@@ -47,6 +47,8 @@ class _Chosen(NamedTuple):
     note: str
     # Whether its recipe leaves the product to XLA. That has been reported.
     is_wide: bool = False
+    # The one value that the lhs is made of, if there is one.
+    lhs: Value | None = None
 
 
 def fuse(settings: Settings, step: Step) -> list[Array | Product] | None:
@@ -59,7 +61,7 @@ def fuse(settings: Settings, step: Step) -> list[Array | Product] | None:
     centred, offset_term = centred_dot(chosen.op.contraction, chosen.args)
     args = chosen.op.quantized(centred)
     record = accounting.note_fused(settings, step.node, args.operands, chosen.note)
-    return [Product(step.node, chosen.op.contraction, args, record, offset_term)]
+    return [Product(step.node, chosen.op.contraction, args, record, offset_term, chosen.lhs)]
 
 
 def fold(settings: Settings, step: Step) -> list[Array] | None:
@@ -114,7 +116,8 @@ def _choose(settings: Settings, step: Step) -> _Chosen | None:
     has_fp8, blocked = any(map(is_fp8, dtypes)), obstacle(op.contraction.precision, *dtypes)
     args = DotArgs(lhs, rhs, written.group_sizes, written.residuals)
     if not blocked and (has_fp8 or _streams_bf16(settings, op.contraction, (lhs, rhs))):
-        return _Chosen(*gathers.quantized_first(op, args, written.values), loss)
+        source = written.values[LHS] if written.spelled[LHS] is None else None
+        return _Chosen(*gathers.quantized_first(op, args, written.values), loss, lhs=source)
     if op.weight is not None:
         skipped = casting.WIDE_BY_RECIPE
     reason = (

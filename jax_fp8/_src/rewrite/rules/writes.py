@@ -15,8 +15,10 @@ from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.ir.graph import Node
 from jax_fp8._src.ir.traits import WRITES
 from jax_fp8._src.ir.windows import Windows, is_write, update_axes, update_position, windows_of
-from jax_fp8._src.primitives.cache_form import CacheForm
+from jax_fp8._src.primitives.cache_form import CacheForm, freeze_written
+from jax_fp8._src.primitives.fusion import may_fuse
 from jax_fp8._src.primitives.write import Write, WriteArgs
+from jax_fp8._src.primitives.write_vectors import WriteVectors, WriteVectorsArgs
 from jax_fp8._src.rewrite import accounting, lookback, recentring
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Entry, Obstacle, Step, Value
@@ -191,15 +193,31 @@ def _write_vectors(step: Step, form: CacheForm) -> Operand | Entry:
             old = old.replace(offset=_written(old.offset, own, windows))
         elif not _keeps_its_offset(old, given, windows):
             new = arranged_form.around(new, offset)
+        written = _with_codes(old, new, windows)
     else:
-        new = arranged_form.quantize(windows.arrange(lookback.jax_array_of(update)), offset)
-
-    assert old.scale is not None and new.scale is not None
-    written = old.replace(
-        data=_written(old.data, new.data, windows),
-        scale=_written(old.scale, new.scale, windows),
-    )
+        vectors = windows.arrange(lookback.jax_array_of(update))
+        written = _with_vectors(old, vectors, offset, arranged_form, windows)
     return written if entry is None else entry._replace(stack=written)
+
+
+def _with_codes(old: Operand, new: Operand, windows: Windows) -> Operand:
+    assert old.scale is not None and new.scale is not None
+    return old.replace(
+        data=_written(old.data, new.data, windows), scale=_written(old.scale, new.scale, windows)
+    )
+
+
+def _with_vectors(
+    old: Operand, vectors: Array, offset: Array | None, form: CacheForm, windows: Windows
+) -> Operand:
+    assert old.scale is not None
+    has_vector_scales = None in form.block(vectors.ndim)
+    if not has_vector_scales or not may_fuse(*map(jax.typeof, (old.data, vectors, windows.starts))):
+        return _with_codes(old, form.quantize(vectors, offset), windows)
+    freeze_written(vectors)
+    op = WriteVectors(Write(windows.axes, windows.all_fit), form)
+    data, scale = op.bind(WriteVectorsArgs(old.data, vectors, windows.starts, old.scale, offset))
+    return old.replace(data=data, scale=scale)
 
 
 def _offset_to_write(old: Operand, new: Operand, windows: Windows) -> Array | None:
