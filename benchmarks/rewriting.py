@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp8 as fp8
+from benchmarks.results import report
 from examples.gpt2_model import Config, empty_cache, forward, make_params, random_tensors
 
 DEPTHS = (12, 48, 192)

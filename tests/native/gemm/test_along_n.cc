@@ -20,7 +20,7 @@ int64_t most_rows(const Level& level) { return level.name == "neon" ? 5 : 17; }
 int64_t part_of_k(const Product& product, const Level& level) {
   const Request request = product.request();
   const GemmProblem problem = describe_gemm(request.call());
-  return cpu::plan_gemm(problem, problem.m, level.kernels, 1).k_part;
+  return cpu::plan_gemm(problem, problem.m, problem.n, level.kernels, 1).k_part;
 }
 
 // K ends within a slab, and on either row of a pair. N ends within a chunk.
