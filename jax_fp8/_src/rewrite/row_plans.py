@@ -4,8 +4,6 @@ Both are arithmetic within a row. A norm sums the row, and a rotary step slices 
 CPU backend gives each several passes in f32, and computes a rotary step's sines in every layer.
 """
 
-import heapq
-from collections import Counter
 from collections.abc import Sequence
 
 from jax_fp8._src.analysis.fp8_flow import Provenances, fits_an_epilogue
@@ -13,6 +11,7 @@ from jax_fp8._src.core.blocks import Shape
 from jax_fp8._src.core.formats import WIDE, is_one_of
 from jax_fp8._src.core.primitive_moves import RESHAPES
 from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.regions import Regions, inputs_of
 from jax_fp8._src.native import targets
 from jax_fp8._src.primitives.fusion import may_fuse
 
@@ -41,7 +40,7 @@ def replace_row_steps(graph: Graph, provenances: Provenances) -> None:
         if last in finder.after_row_step and last not in taken and (nodes := finder.ending(last)):
             taken.update(nodes)
             eqn = last.eqn.replace(params={"nodes": nodes})
-            replacements[last] = Node(eqn, NODE, _inputs_of(nodes), last.outputs, last.name_stack)
+            replacements[last] = Node(eqn, NODE, inputs_of(nodes), last.outputs, last.name_stack)
     if replacements:
         graph.replace_nodes(replacements)
 
@@ -53,13 +52,13 @@ def width_of(var: Var, rows: Shape) -> int:
 
 class _Finder:
     def __init__(self, graph: Graph, provenances: Provenances) -> None:
-        self.graph, self.provenances, self.makers = graph, provenances, graph.makers()
-        self.positions = {node: i for i, node in enumerate(graph.nodes)}
+        self.graph, self.provenances, self.regions = graph, provenances, Regions(graph)
+        makers = self.regions.makers
         # The steps along a row, and the arithmetic that follows from them.
         self.after_row_step: set[Node] = set()
         for node in graph.nodes:
             if node.name in _KNOWN:
-                follows = any(self.makers.get(var) in self.after_row_step for var in node.inputs)
+                follows = any(makers.get(var) in self.after_row_step for var in node.inputs)
                 if (follows or node.name in _ALONG_A_ROW) and self._is_plain(node):
                     self.after_row_step.add(node)
 
@@ -75,18 +74,7 @@ class _Finder:
         shape = last.output.shape
         if len(last.outputs) != 1 or not shape or shape[-1] == 1 or 0 in shape:
             return []
-        nodes: list[Node] = []
-        uses: Counter[Var] = Counter({last.output: last.output.uses})
-        # The latest first, so that each step comes after all of its users.
-        ahead = [-self.positions[last]]
-        while ahead and len(nodes) < _MOST_NODES:
-            node = self.graph.nodes[-heapq.heappop(ahead)]
-            if all(uses[var] == var.uses for var in node.outputs) and self._takes(node, shape[:-1]):
-                nodes.append(node)
-                uses.update(node.inputs)
-                made = {-self.positions[self.makers[x]] for x in node.inputs if x in self.makers}
-                ahead = sorted({*ahead, *made})
-        nodes.reverse()
+        nodes = self.regions.ending(last, lambda node: self._takes(node, shape[:-1]), _MOST_NODES)
         names = {node.name for node in nodes}
         pays = "reduce_sum" in names or ("concatenate" in names and not names.isdisjoint(SLICES))
         return nodes if pays and _fits_a_program(nodes, shape[:-1]) else []
@@ -126,14 +114,9 @@ def _stays_in_rows(node: Node, rows: Shape) -> bool:
     return fits_an_epilogue(node) and params.get("y", 2) == 2
 
 
-def _inputs_of(nodes: Sequence[Node]) -> list[Var]:
-    made = {var for node in nodes for var in node.outputs}
-    return list(dict.fromkeys(var for node in nodes for var in node.inputs if var not in made))
-
-
 def _fits_a_program(nodes: Sequence[Node], rows: Shape) -> bool:
     """A program keeps a repeated number as one, which only arithmetic with a row can use."""
-    inputs = _inputs_of(nodes)
+    inputs = inputs_of(nodes)
     held = {var: width_of(var, rows) for var in inputs}
     for node in nodes:
         if node.name not in _ALONG_A_ROW:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jax_fp8._src.analysis.fp8_flow import fits_an_epilogue
 from jax_fp8._src.core.primitive_moves import RESHAPES
 from jax_fp8._src.ir.graph import Graph, Node, Var
+from jax_fp8._src.ir.regions import Regions
 from jax_fp8._src.ir.traits import FOLDS, PRODUCTS
 from jax_fp8._src.primitives.fusion import may_fuse
 
@@ -31,7 +32,7 @@ def bring_together(graph: Graph) -> None:
     for first, dots in families.items():
         for dot in dots:
             dot.inputs[0] = first.inputs[0]
-    order = _Order(graph, makers)
+    order = _Order(graph)
     for node in graph.nodes:
         if node in families and node not in order.placed:
             order.place_with_epilogues(families[node])
@@ -58,9 +59,8 @@ def _families(graph: Graph, makers: Mapping[Var, Node]) -> Iterator[list[Node]]:
 
 
 class _Order:
-    def __init__(self, graph: Graph, makers: Mapping[Var, Node]) -> None:
-        self.makers = makers
-        self.positions = {node: i for i, node in enumerate(graph.nodes)}
+    def __init__(self, graph: Graph) -> None:
+        self.regions = Regions(graph)
         self.users: dict[Var, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for var in node.inputs:
@@ -78,16 +78,11 @@ class _Order:
 
     def _place(self, node: Node) -> bool:
         """Next, after the cheap steps that it needs. Fails if it needs any other."""
-        needed, ahead = {node}, [node]
-        while ahead:
-            made = {self.makers[var] for var in ahead.pop().inputs if var in self.makers}
-            new = [each for each in made if each not in self.placed and each not in needed]
-            if len(needed) > _MOST_NEEDED or any(each.name not in _CHEAP for each in new):
-                return False
-            needed.update(new)
-            ahead += new
-        self.placed.update(dict.fromkeys(sorted(needed, key=self.positions.__getitem__)))
-        return True
+        needed = self.regions.needed_by(
+            node, self.placed.__contains__, lambda each: each.name in _CHEAP, _MOST_NEEDED
+        )
+        self.placed.update(dict.fromkeys(needed or ()))
+        return needed is not None
 
 
 def _may_be_absorbed(node: Node, product: Var) -> bool:
