@@ -144,11 +144,14 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
     def default_needs_shards(self, device: Device, args: GemmArgs) -> bool:
         """XLA would gather every device's rows into tiles, or a weight after widening it.
 
-        It would also gather a prepacked weight to pin its layout.
+        It would also gather a prepacked weight to pin its layout. And it would sum a gradient
+        across devices before scaling it, so that a sum of gradients took a collective for each.
         """
-        sides = zip(args.operands, self.contraction.contracting, strict=True)
-        widens = device.is_gpu and all(x.is_fp8 and x.scale_varies_along(k) for x, k in sides)
-        return widens or any(self.are_prepacked) or self._takes_tiles(device, args)
+        if device.is_gpu and all(x.is_fp8 for x in args.operands):
+            sides = zip(args.operands, self.contraction.contracting, strict=True)
+            if self.contraction.promoted or all(x.scale_varies_along(k) for x, k in sides):
+                return True
+        return any(self.are_prepacked) or self._takes_tiles(device, args)
 
     def callers(self, platform: str | None, args: GemmArgs) -> list[Caller]:
         callers, contraction = super().callers(platform, args), self.contraction
@@ -292,7 +295,11 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
         epilogue = dataclasses.replace(self.epilogue, results=wide)
         local = Gemm(self.contraction.replace(out_sharding=None), epilogue, self.are_prepacked)
         if inner:
-            (partial,) = local.bare().on_device(shard.device, args._replace(sides=()))
+            # On a GPU the parts of a bf16 product travel in bf16, as XLA's own do.
+            may_round = shard.device.is_gpu and favours_speed(self.contraction.precision)
+            dtype = self._product_dtype() if may_round else F32
+            bare = dataclasses.replace(local, epilogue=Epilogue.cast_to(dtype))
+            (partial,) = bare.on_device(shard.device, args._replace(sides=()))
             outputs: Sequence[Array] = epilogue.evaluate(lax.psum(partial, inner), args.sides)
         else:
             outputs = local.on_device(shard.device, args)
