@@ -19,7 +19,15 @@ import jax_fp8 as fp8
 from examples.train_model import Transformer
 from examples.train_text import bigram_loss, python_reference, windows
 
-RECIPES = ("tensorwise", "rowwise", "blockwise", "mxfp8", "rowwise_wide_wgrad")
+# Each run's arguments to `autocast`.
+RECIPES: dict[str, dict[str, Any]] = {
+    "tensorwise": {"recipe": "tensorwise"},
+    "rowwise": {"recipe": "rowwise"},
+    "rowwise, save=fp8": {"recipe": "rowwise", "save": "fp8"},
+    "blockwise": {"recipe": "blockwise"},
+    "mxfp8": {"recipe": "mxfp8"},
+    "rowwise_wide_wgrad": {"recipe": "rowwise_wide_wgrad"},
+}
 SEED = 0
 
 
@@ -49,8 +57,10 @@ def loss_of(model: nn.Module, recipe: str | None = None) -> Callable[..., jax.Ar
         logits = model.apply(params, batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
+    if recipe is None:
+        return loss
     # These layers are under the size from which autocast picks a dot by itself.
-    return fp8.autocast(loss, recipe, where=lambda dot: "dense_" in dot.name) if recipe else loss
+    return fp8.autocast(loss, **RECIPES[recipe], where=lambda dot: "dense_" in dot.name)
 
 
 def train_step(

@@ -17,6 +17,7 @@ PLAN = train.Plan(
     Transformer(width=64, layers=1), steps=200, batch=8, length=32, learning_rate=1e-2
 )
 DENSE_LAYERS = 5  # Four in the block, and the logits.
+PRODUCTS = "blocked", "staged", "stream"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def experiment():
 @pytest.fixture(scope="module")
 def runs_and_launches(experiment):
     runs, counts = {}, {}
-    for recipe in (None, *recipes.NAMED):
+    for recipe in (None, *train.RECIPES):
         name = recipe or "bf16"
         with launches() as counts[name]:
             runs[name] = experiment.train(recipe)
@@ -40,10 +41,9 @@ def test_every_dense_product_runs_on_the_kernels(experiment, runs_and_launches):
     assert experiment.dense_layers == DENSE_LAYERS
     for recipe in train.RECIPES:
         # A backward pass needs the probabilities, so only the evaluation's attention is fused.
-        attentions = counts[recipe]["attention_blocked"]
+        attentions = sum(n for kernel, n in counts[recipe].items() if "attention" in kernel)
         assert attentions == len(experiment.held_out)
-        calls = sum(n for kernel, n in counts[recipe].items() if "quantize" not in kernel)
-        products = calls - attentions
+        products = sum(n for kernel, n in counts[recipe].items() if kernel.startswith(PRODUCTS))
         in_fp8 = 2 if recipe == "rowwise_wide_wgrad" else 3
         assert products == DENSE_LAYERS * (in_fp8 * PLAN.steps + len(experiment.held_out))
         assert runs[recipe].kernel_products == in_fp8 * DENSE_LAYERS
@@ -52,7 +52,8 @@ def test_every_dense_product_runs_on_the_kernels(experiment, runs_and_launches):
 def test_bf16_beats_bigrams_and_each_recipe_keeps_up(experiment, runs_and_launches):
     runs, _ = runs_and_launches
     assert runs["bf16"].held_out_loss < experiment.bigram_loss
-    for recipe in recipes.NAMED:
+    assert set(recipes.NAMED) < set(train.RECIPES)
+    for recipe in train.RECIPES:
         assert runs[recipe].held_out_loss == pytest.approx(runs["bf16"].held_out_loss, rel=0.02)
     assert len({run.losses.tobytes() for run in runs.values()}) == len(runs)
 
@@ -67,7 +68,7 @@ def test_table_and_plot(experiment, runs_and_launches, tmp_path):
 
 
 def test_the_command(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(train, "RECIPES", ("rowwise",))
+    monkeypatch.setattr(train, "RECIPES", {"rowwise": train.RECIPES["rowwise"]})
     monkeypatch.setattr(train, "Transformer", lambda: PLAN.model)
     monkeypatch.setattr("sys.argv", ["train", "--steps=2", f"--plot={tmp_path / 'losses.png'}"])
     train.main()

@@ -134,7 +134,7 @@ def _is_forward_write(remat: Any) -> bool:
     return has_write and not remat.params["differentiated"]
 
 
-def _forwarded(node: Node, output: int) -> Var | None:
+def forwarded(node: Node, output: int) -> Var | None:
     """The input that an output is, if every body passes it through.
 
     Later uses then see a weight itself, and not a widened copy that came out of the body.
@@ -236,7 +236,7 @@ class Graph:
         self.nodes.append(node)
         if not node.bodies:
             return outputs
-        return [_forwarded(node, i) or var for i, var in enumerate(outputs)]
+        return [forwarded(node, i) or var for i, var in enumerate(outputs)]
 
     def _callee_to_inline(self, eqn: Any, inputs: Sequence[Var]) -> Any:
         name = eqn.primitive.name
@@ -302,6 +302,11 @@ class Graph:
 
         jaxpr = compat.where_they_vary([var.aval for var in inputs], traced)
         return self._add(jaxpr, inputs, node.name_stack, (node.eqn, *node.callers))
+
+    def take_nodes(self) -> list[Node]:
+        """Empties the graph, for a pass that appends its nodes again with new ones between."""
+        nodes, self.nodes, self._added = self.nodes, [], {}
+        return nodes
 
     def live_nodes(self, replacements: Mapping[Node, Node]) -> list[Node]:
         """Those that would still be needed after these replacements."""

@@ -54,7 +54,7 @@ class Dot(Op[DotArgs], name="fp8_dot"):
     specs: Specs = WIDE
     # For the product that gives each side's gradient: the cotangent's spec, and the other side's.
     backward: tuple[Specs, Specs] = (WIDE, WIDE)
-    # Under a recipe, the side that is the weight.
+    # Under a recipe, the side that is the weight. In a backward product, whichever is no cotangent.
     weight: int | None = None
     # Whether it is part of a derivative. Such a product makes no residuals.
     is_derivative: bool = False
@@ -105,10 +105,46 @@ class Dot(Op[DotArgs], name="fp8_dot"):
             return dataclasses.replace(form, block=group_block(spec), order=(0, 1))
         return form
 
+    def weight_form(self, args: DotArgs) -> Form | None:
+        """None unless this product quantizes its weight."""
+        op = self.for_operands(args.operands)
+        return None if op.weight is None else op.forward_form(op.weight, args.operands[op.weight])
+
+    def with_weight_quantized(self, args: DotArgs) -> DotArgs:
+        """The same product's arguments, with that done in a step of its own."""
+        form, side = self.weight_form(args), self.weight
+        assert form is not None and side is not None
+        (weight,) = Prequantize((form,), True).apply(PrequantizeArgs(args.operands[side]))
+        lhs, rhs = pair(side, weight, args.operands[1 - side])
+        return args._replace(lhs=lhs, rhs=rhs)
+
+    def _with_scales_moved(self, operands: Sequence[Operand]) -> Sequence[Operand]:
+        """In its input's gradient, a row-scaled weight has its scales along K.
+
+        No FP8 tensor core takes those. So they go into the gradient before that is quantized.
+        """
+        side, axes = self.weight, self.contraction
+        if side is None or not self.is_derivative or axes.grouped or axes.batch[LHS]:
+            return operands
+        weight, gradient = operands[side], operands[1 - side]
+        scales, free = weight.scales, axes.free(side, weight.ndim)
+        if not (weight.is_fp8 and scales and self.forward_form(1 - side, gradient)):
+            return operands
+        if scales.varies_along(free) or not scales.varies_along(axes.contracting[side]):
+            return operands
+        in_order = permuted(axes.contracting[side], np.argsort(axes.contracting[1 - side]).tolist())
+        factors = lax.transpose(scales.broadcastable(), (*in_order, *free))
+        factors = lax.squeeze(factors, range(len(in_order), weight.ndim)).astype(F32)
+        factors = lax.expand_dims(factors, axes.free(1 - side, gradient.ndim))
+        scaled = Operand.of(gradient.widened() * factors).replace(dtype=gradient.dtype)
+        return pair(side, weight.with_scales(None), scaled)
+
     def quantized(self, args: DotArgs) -> GemmArgs:
         """The operands as the GEMM takes them."""
         op, group_sizes = self.for_operands(args.operands), args.group_sizes
-        lhs, rhs = (as_ordinary(x, group_sizes) for x in args.operands)
+        is_frozen = op.weight is not None and not is_wrapped(args.operands[op.weight])
+        operands = [as_ordinary(x, group_sizes) for x in args.operands]
+        lhs, rhs = op._with_scales_moved(operands) if is_frozen else operands
         if form := op.forward_form(LHS, lhs):
             if form.block[:1] != (1,) and group_sizes is not None:
                 # Rows past the last group may hold anything, and must not set a shared scale.
@@ -204,10 +240,10 @@ class Dot(Op[DotArgs], name="fp8_dot"):
         if self.contraction.grouped and side == LHS:
             return x, Prequantize((residual,)).apply(PrequantizeArgs(x, args.group_sizes))[0]
         if forward is not None and forward.has_values_of(residual):
-            return Prequantize((forward,)).apply(PrequantizeArgs(x))[0], None
+            return Prequantize((forward,), side == self.weight).apply(PrequantizeArgs(x))[0], None
         if forward is None or side == self.weight:
             # On its own, XLA can put off quantizing a weight until the backward pass.
-            return x, Prequantize((residual,)).apply(PrequantizeArgs(x))[0]
+            return x, Prequantize((residual,), side == self.weight).apply(PrequantizeArgs(x))[0]
         now, later = Prequantize((forward, residual)).apply(PrequantizeArgs(x))
         return now, later
 
@@ -225,6 +261,7 @@ class Dot(Op[DotArgs], name="fp8_dot"):
             is_derivative=True,
             by_default=False,
             mapped=((), ()),
+            weight=None if self.weight is None else RHS,
         )
         spec = permuted(compat.partitions(aval), inverse(linear.order))
         if args.group_sizes is None:
@@ -263,7 +300,8 @@ class Dot(Op[DotArgs], name="fp8_dot"):
         if swapped == tuple(range(ndim)) and axes != swapped:
             # The other order gives the result as it is wanted, with no transpose.
             backward = backward.exchanged()
-            op = op.replace(specs=op.specs[::-1], backward=op.backward[::-1])
+            weight = None if op.weight is None else LHS
+            op = op.replace(specs=op.specs[::-1], backward=op.backward[::-1], weight=weight)
             operands, axes = operands[::-1], swapped
         placed = sharding.update(spec=jax.P(*permuted(spec, axes)))
         backward = backward.replace(out_sharding=placed if sharding.mesh.explicit_axes else None)

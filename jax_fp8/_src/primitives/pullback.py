@@ -1,8 +1,9 @@
-"""A linear map that is known only by its transpose, as the tangent of a `custom_vjp` is.
+"""A linear map with a transpose of its own, which need not be made of linear steps.
 
 JAX's own primitive for this cannot be batched, and so cannot appear in a `custom_jvp`'s rule.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Pullback(Op[PullbackArgs], name="fp8_pullback"):
     # From the residuals and the results' cotangents, with None for zeros, to the tangents'.
     backward: Callable[[list[Array], list[Array | None]], list[Array]]
     avals: Sequence[Any]
+    # The map itself. The tangent of a `custom_vjp` has none.
+    forward: Callable[[PullbackArgs], list[Array]] | None = None
 
     def abstract_eval(self, avals: PullbackArgs) -> Sequence[Any]:
         return self.avals
@@ -34,7 +37,21 @@ class Pullback(Op[PullbackArgs], name="fp8_pullback"):
         return self.avals
 
     def lower(self, target: Target, args: PullbackArgs) -> Sequence[Array]:
-        raise TypeError("can't apply forward-mode autodiff (jvp) to a custom_vjp function")
+        return self._forward(args)
+
+    def _forward(self, args: PullbackArgs) -> list[Array]:
+        if self.forward is None:
+            raise TypeError("can't apply forward-mode autodiff (jvp) to a custom_vjp function")
+        return self.forward(args)
+
+    def jvp(self, args: PullbackArgs, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
+        leaves, tree = jax.tree.flatten(args)
+        given = {i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if t is not None}
+
+        def of_some(some: dict[int, Array]) -> list[Array]:
+            return self._forward(tree.unflatten([some.get(i, x) for i, x in enumerate(leaves)]))
+
+        return jax.jvp(of_some, [{i: leaves[i] for i in given}], [given])
 
     def transpose(self, cotangents: Sequence[Any], args: PullbackArgs) -> PullbackArgs:
         given = [None if isinstance(each, ad.Zero) else each for each in cotangents]
@@ -43,13 +60,10 @@ class Pullback(Op[PullbackArgs], name="fp8_pullback"):
         return PullbackArgs._make([[None] * len(args.residuals), linear])
 
     def batch(self, mapped: Any, args: PullbackArgs, axes: Any) -> tuple[Sequence[Array], int]:
-        by_example = jax.vmap(
-            self.backward,
-            (axes.residuals, 0),
-            axis_name=mapped.name,
-            axis_size=mapped.size,
-            spmd_axis_name=mapped.spmd_name,
+        vmap = functools.partial(
+            jax.vmap, axis_name=mapped.name, axis_size=mapped.size, spmd_axis_name=mapped.spmd_name
         )
+        by_example = vmap(self.backward, (axes.residuals, 0))
 
         def backward(residuals: list[Array], cotangents: list[Array | None]) -> list[Array]:
             return [
@@ -61,4 +75,5 @@ class Pullback(Op[PullbackArgs], name="fp8_pullback"):
             spec = (mapped.explicit_mesh_axis, *compat.partitions(aval))
             return compat.reshaped(aval, (mapped.size, *aval.shape), aval.dtype, spec)
 
-        return Pullback(backward, [grown(aval) for aval in self.avals]).bind(args), 0
+        forward = self.forward and vmap(self.forward, (axes,))
+        return Pullback(backward, [grown(aval) for aval in self.avals], forward).bind(args), 0

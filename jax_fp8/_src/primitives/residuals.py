@@ -15,7 +15,8 @@ from jax_fp8._src.core.operand import Operand
 from jax_fp8._src.primitives import row_groups
 from jax_fp8._src.primitives.base import Op, Target
 from jax_fp8._src.primitives.batching import batched_operand, loop_over, to_front
-from jax_fp8._src.primitives.quantize import Form, scale_from_absmax, wide_tangent
+from jax_fp8._src.primitives.partitioning import is_unsplit
+from jax_fp8._src.primitives.quantize import Form, dequantize, scale_from_absmax, wide_tangent
 from jax_fp8._src.primitives.quantize_twice import QuantizeTwice
 from jax_fp8._src.primitives.straight_through import (
     StraightThrough,
@@ -39,6 +40,8 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
     """Gives the data and the scale of each form. The data has the wide operand's tangent."""
 
     forms: tuple[Form, ...]
+    # A weight may be quantized ahead of loops and remat. An activation would then stay in memory.
+    is_weight: bool = False
 
     def apply(self, args: PrequantizeArgs) -> list[Operand]:
         return self._operands(self.bind(args), args.operand)
@@ -66,6 +69,9 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
 
     def lower(self, target: Target, args: PrequantizeArgs) -> list[Array]:
         quantized = self._quantized(target.device.platform, args)
+        if is_unsplit(target):
+            # XLA would transpose the codes where they are read: in another pass, or in a loop.
+            quantized = [x.replace(data=target.device.row_major(x.data)) for x in quantized]
         if target.device.platform != "cpu" and len(quantized) == 2:
             quantized = _made_together(*quantized)
         return jax.tree.leaves([wrapped(x, args.group_sizes is not None) for x in quantized])
@@ -91,7 +97,7 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
         if absmax is not None:
             absmax = to_front(absmax, axes.absmax, mapped.size)
         forms = tuple(form.with_new_axis() for form in self.forms)
-        return Prequantize(forms).bind(PrequantizeArgs(x, None, absmax)), 0
+        return Prequantize(forms, self.is_weight).bind(PrequantizeArgs(x, None, absmax)), 0
 
     def jvp(
         self, args: PrequantizeArgs, tangents: PrequantizeArgs
@@ -100,6 +106,23 @@ class Prequantize(Op[PrequantizeArgs], name="fp8_prequantize"):
         for form in self.forms:
             derivatives += [None if wide is None else lax.transpose(wide, form.order), None]
         return self.bind(args), derivatives
+
+
+@dataclass(frozen=True)
+class Restore(Op[Operand], name="fp8_restore"):
+    """The wide array that one of `Prequantize`'s results stands for. It is no weight to fold."""
+
+    def result_avals(self, x: Operand) -> list[Any]:
+        return [x.aval()]
+
+    def lower(self, target: Target, x: Operand) -> list[Array]:
+        return [dequantize(unwrapped(x))]
+
+    def batch(self, mapped: Any, x: Operand, axes: Any) -> tuple[Sequence[Array], int]:
+        return self.bind(batched_operand(x, axes, mapped.size)), 0
+
+    def jvp(self, x: Operand, tangent: Operand) -> tuple[Sequence[Array], Sequence[Any]]:
+        return self.bind(x), [wide_tangent(x, tangent)]
 
 
 def _made_together(now: Operand, later: Operand) -> list[Operand]:

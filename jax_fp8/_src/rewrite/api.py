@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 from jax.extend import source_info_util
@@ -66,8 +66,10 @@ def rewrite(fn: Callable[P, R], *, strict: bool = False) -> Callable[P, R]:
     A cache from `quantize_cache` is written in place, and comes back as a cache. With `strict`, a
     dot that has an FP8 source and stays unfused raises RewriteError, as does widening a cache or
     leaving its attention unfused, and a function with no FP8 at all gives a warning.
+
+    Around a whole training step, it quantizes each weight once, ahead of loops and remat.
     """
-    return _transformed(fn, Settings(strict=strict))
+    return _transformed(fn, Settings(strict=strict, lifts_weights=True))
 
 
 def autocast(
@@ -76,6 +78,7 @@ def autocast(
     *,
     where: Callable[[DotInfo], bool] | None = None,
     mix_tokens: bool = False,
+    save: Literal["fp8"] | None = None,
 ) -> Callable[P, R]:
     """`rewrite`, and wide operands are quantized by `recipe` too. Put it inside `jax.grad`.
 
@@ -83,5 +86,8 @@ def autocast(
     least 2**26. `where` gets each dot's `DotInfo`, and decides instead. A product that mixes
     tokens, as attention does, is taken only with `mix_tokens`: its scales let later tokens change
     earlier outputs.
+
+    With `save="fp8"`, the backward pass keeps the inputs of activations and norms in FP8, and
+    computes their outputs again. The forward pass does not change.
     """
-    return _transformed(fn, Settings(casting=Casting.checked(recipe, where, mix_tokens)))
+    return _transformed(fn, Settings(casting=Casting.checked(recipe, where, mix_tokens, save)))

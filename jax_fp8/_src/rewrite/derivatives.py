@@ -19,7 +19,7 @@ from jax_fp8._src.ir.equations import all_equations, has_dots, inner_equations, 
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES
 from jax_fp8._src.primitives.pullback import Pullback, PullbackArgs
 from jax_fp8._src.primitives.replay import as_array
-from jax_fp8._src.rewrite import lookback, rule_tables
+from jax_fp8._src.rewrite import lookback, rule_tables, saving
 from jax_fp8._src.rewrite.interpreter import Rules, interpret, may_change
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Step
@@ -35,8 +35,17 @@ def rules_for(closed: Any) -> Rules:
 def run_rewritten(settings: Settings, closed: Any, args: Sequence[Any]) -> list[Array]:
     """Any recipe goes in before differentiating, so that it shapes the backward products."""
     if rules_for(closed) is _FOLDING:
-        return interpret(_FOLDING, settings, closed, args)
+        return _fold(settings, closed, args)
     return _fuse(settings, closed, args, before=settings.only_casting(), after=Settings())
+
+
+def _fold(settings: Settings, closed: Any, args: Sequence[Any]) -> list[Any]:
+    """The function with its recipe, in a form that can be differentiated."""
+    function = functools.partial(interpret, _FOLDING, settings, closed)
+    if settings.casting is None or not settings.casting.saves_fp8:
+        return function(args)
+    folded, results = jax.make_jaxpr(function, return_shape=True)(args)
+    return jax.tree.unflatten(jax.tree.structure(results), saving.run_saving_fp8(folded, args))
 
 
 def _custom_derivative(settings: Settings, step: Step) -> list[Array] | None:
@@ -95,9 +104,10 @@ def _fuse(
         closed, args = close(values)
         if before.recipe is None and not any(map(_needs_a_walk, all_equations(jaxpr))):
             return flat(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args))
-        return flat(interpret(_FOLDING, before, closed, args))
+        return flat(_fold(before, closed, args))
 
-    derivative = _Derivative(fused, original, after)
+    # Under a recipe, the steps of a backward pass are fused by a `rewrite` around the whole step.
+    derivative = _Derivative(fused, original, after, fuses=not (before.recipe or after.recipe))
     leaves = _with_jvp(fused, derivative.jvp)(*values)
     return trees[0].unflatten(leaves)
 
@@ -106,6 +116,11 @@ def _needs_a_walk(eqn: Any) -> bool:
     """Whether evaluating the jaxpr as it stands would give the equation another meaning."""
     is_cache = eqn.primitive.name == "fp8_dequantize" and eqn.params["op"].cache_axis is not None
     return is_cache or jax_internals.is_new_remat(eqn)
+
+
+def _rewritten(function: Callable[[Sequence[Array]], Any], args: Sequence[Array]) -> Any:
+    closed, results = jax.make_jaxpr(function, return_shape=True)(args)
+    return jax.tree.unflatten(jax.tree.structure(results), run_rewritten(Settings(), closed, args))
 
 
 def _with_jvp(function: Function, rule: Callable[..., Any]) -> Function:
@@ -127,9 +142,11 @@ class _Derivative:
     fused: Function
     original: Function
     settings: Settings
+    # Whether the forward and the backward pass are each rewritten, as the function itself is.
+    fuses: bool
 
     def jvp(
-        self, primals: Sequence[Array], tangents: Sequence[Any], *, is_transposed: bool = False
+        self, primals: Sequence[Array], tangents: Sequence[Any], *, is_linearized: bool = False
     ) -> tuple[list[Array], list[Any]]:
         perturbed = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
         given = [tangents[i] for i in perturbed]
@@ -140,20 +157,31 @@ class _Derivative:
             return [*outputs, *derivatives]
 
         closed = jax.make_jaxpr(both)(primals, given)
-        if not is_transposed and any(
-            map(jax_internals.is_custom_vjp_tangent, all_equations(closed))
-        ):
-            return self._reverse_only(primals, perturbed, given)
+        if not is_linearized:
+            is_reverse_only = any(map(jax_internals.is_custom_vjp_tangent, all_equations(closed)))
+            if is_reverse_only or (self.fuses and has_dots(all_equations(closed))):
+                return self._in_two_passes(primals, perturbed, given, is_reverse_only)
         results = interpret(_FOLDING, self.settings, closed, [*primals, *given], len(given))
         return results[: len(results) // 2], results[len(results) // 2 :]
 
-    def _reverse_only(
-        self, primals: Sequence[Array], perturbed: Sequence[int], tangents: Sequence[Array]
+    def _in_two_passes(
+        self,
+        primals: Sequence[Array],
+        perturbed: Sequence[int],
+        tangents: Sequence[Array],
+        is_reverse_only: bool,
     ) -> tuple[list[Array], list[Any]]:
-        """For a `custom_vjp` on the differentiated path. The dots of its rule appear only later."""
-        function = _with_jvp(self.fused, functools.partial(self.jvp, is_transposed=True))
-        function = _of_some_arguments(function, primals, perturbed)
-        outputs, linear = jax.linearize(function, *(primals[i] for i in perturbed))
+        """A fused step cannot be transposed, so the backward pass is rewritten once it exists.
+
+        Only then, too, do the dots of a `custom_vjp`'s rule appear.
+        """
+        function = _with_jvp(self.fused, functools.partial(self.jvp, is_linearized=True))
+
+        def linearize(primals: Sequence[Array]) -> Any:
+            of_perturbed = _of_some_arguments(function, primals, perturbed)
+            return jax.linearize(of_perturbed, *(primals[i] for i in perturbed))
+
+        outputs, linear = _rewritten(linearize, primals) if self.fuses else linearize(primals)
         residuals, tree = jax.tree.flatten(linear)
         avals = [jax.typeof(each).to_tangent_aval() for each in outputs]
         floats = [i for i, aval in enumerate(avals) if aval.dtype != jax.dtypes.float0]
@@ -171,9 +199,14 @@ class _Derivative:
                 lambda cts: jax.linear_transpose(to_used_outputs, *inputs)(cts)
             )(used)
             given = jax.tree.leaves(used)
-            return run_rewritten(self.settings.for_backward_rule(len(given)), closed, given)
+            run = run_rewritten if self.fuses else _fold
+            return run(self.settings.for_backward_rule(len(given)), closed, given)
 
-        op = Pullback(backward, [avals[i] for i in floats])
+        def forward(args: PullbackArgs) -> list[Array]:
+            results = jax.tree.unflatten(tree, args.residuals)(*args.tangents)
+            return [results[i] for i in floats]
+
+        op = Pullback(backward, [avals[i] for i in floats], None if is_reverse_only else forward)
         found = dict(zip(floats, op.bind(PullbackArgs(residuals, list(tangents))), strict=True))
         return outputs, [
             found[i] if i in found else np.zeros(aval.shape, aval.dtype)

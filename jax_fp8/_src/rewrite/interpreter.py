@@ -26,6 +26,7 @@ from jax_fp8._src.rewrite import (
     casting,
     deferral,
     layers,
+    lifting,
     lookback,
     row_plans,
     siblings,
@@ -60,6 +61,8 @@ def interpret(
     Each result is an array, or an Operand if it is a cache.
     """
     graph = graph_for(rules, jaxpr)
+    if settings.lifts_weights and not rules.keep_derivatives:
+        lifting.quantize_weights_once(graph)
     return interpret_graph(rules, settings.for_graph(graph), graph, args, tangents)
 
 

@@ -43,15 +43,20 @@ class Casting:
     recipe: Recipe
     where: Callable[[DotInfo], bool] | None = None
     mix_tokens: bool = False
+    saves_fp8: bool = False
     # For each input of the function's jaxpr.
     arguments: Sequence[Source | None] = ()
     within_rule: WithinRule | None = None
 
     @classmethod
-    def checked(cls, recipe: Recipe | str, where: Any, mix_tokens: bool) -> "Casting":
+    def checked(
+        cls, recipe: Recipe | str, where: Any, mix_tokens: bool, save: Any = None
+    ) -> "Casting":
         if where is not None and not callable(where):
             raise TypeError(f"where must be a function of a dot's description; got {where!r}")
-        return cls(resolve(recipe), where, mix_tokens)
+        if save is not None and not (isinstance(save, str) and save == "fp8"):
+            raise ValueError(f'save must be None or "fp8"; got {save!r}')
+        return cls(resolve(recipe), where, mix_tokens, save is not None)
 
     def roles_in(self, graph: Graph, scope: str) -> Mapping[Node, Role]:
         if self.within_rule is not None:
@@ -63,6 +68,8 @@ class Casting:
 class Settings:
     strict: bool = False
     casting: Casting | None = None
+    # Only for the user's own `rewrite`. In one pass of a derivative it would only take memory.
+    lifts_weights: bool = False
     # Where `explain` collects what the walk finds.
     ledger: Ledger | None = None
 

@@ -71,7 +71,7 @@ def _gathered(value: Value, form: Form) -> Operand | None:
             absmax = _absmax_of_all(gather, part, form)
         elif part.shape[axis] % block:
             return None
-    (quantized,) = Prequantize((form,)).apply(PrequantizeArgs(Operand.of(part), None, absmax))
+    (quantized,) = Prequantize((form,), True).apply(PrequantizeArgs(Operand.of(part), None, absmax))
     as_gathered = quantized.transpose(inverse(axes))
     if gather.name == "all_gather":
         return collectives.all_gather(gather.node.eqn, as_gathered).transpose(axes)
