@@ -33,6 +33,7 @@ test-gpu-headers: $(TOOLKIT)/.installed
 
 bench-gpu-compile: $(GPU_COMPILER)/.installed
 	$(WITH_COMPILER) $(PYTHON) -m benchmarks.training_memory --gpu H100
+	$(WITH_COMPILER) $(PYTHON) -m benchmarks.training_estimates
 
 # The other targets need an NVIDIA GPU, and fail without one.
 setup-gpu: setup

@@ -120,10 +120,19 @@ class Compiled:
         return [math.prod(_numbers(shape)) for shape in shapes]
 
 
+def placed_on(gpu, tree):
+    """What is there already keeps its layout."""
+    there = jax.sharding.make_single_device_sharding(devices(gpu)[0])
+
+    def place(x):
+        is_there = getattr(x, "sharding", None) == there
+        return x if is_there else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there)
+
+    return jax.tree.map(place, tree)
+
+
 def compile_for(gpu, function, *args, triton=True, donated=()):
-    placed = jax.sharding.make_single_device_sharding(devices(gpu)[0])
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), args)
-    lowered = jax.jit(function, donate_argnums=donated).lower(*args)
+    lowered = jax.jit(function, donate_argnums=donated).lower(*placed_on(gpu, args))
     return Compiled(lowered.compile(compiler_options={"xla_gpu_enable_triton_gemm": triton}))
 
 
