@@ -1,8 +1,6 @@
 """What rounding costs GPT-2, SmolLM2 and Pythia, in each format and beside int8."""
 
 import functools
-import resource
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -22,7 +20,7 @@ from examples.quantizing import calibration_batches
 
 PYTHIA = "EleutherAI/pythia-70m"
 # Neither is part of the text that calibrates.
-TEXTS = {"a story": gpt2.PAGE, "Python's manual": topics["execmodel"]}
+TEXTS = gpt2.PAGE, topics["execmodel"]
 SCORED_TOKENS = 400
 
 
@@ -152,31 +150,26 @@ def load_pythia() -> Model:
 
 def cases(model: Model) -> Iterator[tuple[str, Any, Any]]:
     """Each one's name, parameters and cache. They are made in turn, since some are large."""
-    yield '"rowwise", head wide', model.quantized(), None
-    yield '"rowwise", head too', model.quantized(where=lambda _: True), None
     whole, cache8 = model.quantized(recipe="e3m4"), model.cache8()
-    yield '"e3m4"', whole, None
-    yield '"e3m4", head wide', model.with_wide_head(whole), None
+    yield '`"e3m4"`', whole, None
+    yield '`"e3m4"`, calibrated', model.quantized(calibrate=True, recipe="e3m4"), None
+    yield '`"e3m4"`, with the head wide', model.with_wide_head(whole), None
     yield "e3m4 in blocks of 32", model.quantized(recipe=fp8.Spec(jnp.float8_e3m4, (1, 32))), None
     yield "int8 by rows", model.in_int8(whole, None), None
-    yield "int8 in blocks of 32", model.in_int8(whole, 32), None
-    start = time.perf_counter()
-    calibrated = model.quantized(calibrate=True, recipe="e3m4")
-    yield f'"e3m4", calibrated in {time.perf_counter() - start:.0f} s', calibrated, None
-    yield "the cache alone", model.params, cache8
-    yield "in e4m3fn", model.params, model.cache8(dtype=jnp.float8_e4m3fn)
-    yield "with no offsets", model.params, model.cache8(by_step=False)
-    yield '"e3m4" and the cache', whole, cache8
+    yield "int8 in blocks of 32, as in Q8_0", model.in_int8(whole, 32), None
+    yield '`"rowwise"`, whose head is wide', model.quantized(), None
+    yield '`"rowwise"`, with the head too', model.quantized(where=lambda _: True), None
+    yield "The cache alone, in e3m4", model.params, cache8
+    yield "The cache alone, in e4m3fn", model.params, model.cache8(dtype=jnp.float8_e4m3fn)
+    yield "The cache alone, with no offsets", model.params, model.cache8(by_step=False)
+    yield '`"e3m4"` and the cache', whole, cache8
 
 
-def report_accuracy(model: Model) -> None:
-    rows = [
-        [name, *(model.kl(params8, cache8, text) for text in TEXTS.values())]
+def divergences(model: Model) -> dict[str, str]:
+    return {
+        name: ", ".join(f"{model.kl(params8, cache8, text):.4f}" for text in TEXTS)
         for name, params8, cache8 in cases(model)
-    ]
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    title = f"{model.name}, KL from f32; this process has held {gigabytes:.1f} GB at most"
-    report(f"accuracy.{model.name}", title, ["rounded", *TEXTS], rows)
+    }
 
 
 def report_speed(models: dict[str, Model]) -> None:
@@ -192,13 +185,20 @@ def report_speed(models: dict[str, Model]) -> None:
     stock = min(time for (_, weights), time in seconds.items() if weights.startswith("stock"))
     rows = [[*case, 1 / time, stock / time] for case, time in seconds.items()]
     report(
-        "accuracy.speed", "Decoding with GPT-2", ["layers", "weights", "tokens/s", "speed"], rows
+        "gpt2",
+        "Decoding with GPT-2; FP8 has f32 activations and an FP8 cache",
+        ["Layers", "Weights", "Tokens a second", "Speed against the fastest stock form"],
+        rows,
     )
 
 
 def main() -> None:
-    for load in load_gpt2, load_smollm, load_pythia:
-        report_accuracy(load())
+    models = (load() for load in (load_gpt2, load_smollm, load_pythia))
+    columns = {model.name: divergences(model) for model in models}
+    rows = [(name, *(each[name] for each in columns.values())) for name in columns["GPT-2"]]
+    report(
+        "accuracy", "KL from f32, on a story and on Python's manual", ("Rounded", *columns), rows
+    )
     report_speed({"in a Python loop": load_gpt2(), "under scan": load_gpt2(stacked=True)})
 
 

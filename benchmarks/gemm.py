@@ -14,6 +14,7 @@ from benchmarks.timing import interleaved
 from jax_fp8 import _native
 
 SHAPES = ((1, 14336, 4096), (16, 14336, 4096), (128, 4096, 4096), (2048, 2048, 2048))
+OURS = "jax_fp8"
 
 
 def at_level(level: str, case: Case) -> Any:
@@ -24,41 +25,33 @@ def at_level(level: str, case: Case) -> Any:
     return result
 
 
-def compare(m: int, n: int, k: int, limits: Limits) -> None:
+def compare(m: int, n: int, k: int, limits: Limits) -> dict[str, str]:
     x, w = random_bf16(0, m, k), random_bf16(1, n, k)
     rows = quantized(w, "rowwise")
     by_rows = ours(rows)
     own = {
-        "row scales, [N, K]": by_rows(x),
+        OURS: by_rows(x),
         "f32 activations": by_rows(x.astype(jnp.float32)),
-        "row scales, [K, N]": ours(rows, "kn")(x),
+        "weight as [K, N]": ours(rows, "kn")(x),
         "FP8 by FP8": by_rows(quantized(x, "rowwise")),
         "128-blocks": ours(quantized(w, "blockwise"))(x),
         "MXFP8": ours(quantized(w, "mxfp8"))(x),
     }
     for level, usable in _native.cpu_levels():
         if usable and level != _native.cpu_level() and not level.endswith("-model"):
-            own[f"level {level}"] = functools.partial(at_level, level, own["row scales, [N, K]"])
+            own[f"level {level}"] = functools.partial(at_level, level, own[OURS])
     stock = {name: make(x) for name, make in rivals(w).items()}
     others = {"XLA bf16 by FP8": xla(rows, "kn")(x)}
-    seconds = interleaved(own | stock | others | limits.cases, rounds=15)
+    cases = own | stock | others
+    seconds = interleaved(cases | limits.cases, rounds=15)
     best = min(seconds[name] for name in stock)
     bandwidth, peak = limits.rates(seconds)
-    report(
-        f"gemm.{m}",
-        f"M, N, K = {m}, {n}, {k}; "
-        f"the machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s",
-        ("product", "ms", "speed against the fastest rival", "share of the limit"),
-        [
-            (
-                name,
-                seconds[name] * 1e3,
-                best / seconds[name],
-                limits.share(seconds, name, n * k, 2 * m * n * k),
-            )
-            for name in own | stock | others
-        ],
-    )
+    cells = {name: f"{seconds[name] * 1e3:.3g}, {best / seconds[name]:.2f}x" for name in cases}
+    share = limits.share(seconds, OURS, n * k, 2 * m * n * k)
+    return cells | {
+        "The machine's limits": f"{bandwidth / 1e9:.0f} GB/s, {peak / 1e9:.0f} GFLOP/s",
+        "Our share of the one that binds": share,
+    }
 
 
 def epilogue_cost() -> None:
@@ -95,8 +88,13 @@ def call_overhead() -> None:
 
 def main() -> None:
     limits = Limits()
-    for shape in SHAPES:
-        compare(*shape, limits)
+    columns = [compare(*shape, limits) for shape in SHAPES]
+    report(
+        "gemm",
+        "Time in ms, and speed against the fastest rival",
+        ("M, N, K", *(", ".join(map(str, shape)) for shape in SHAPES)),
+        [(name, *(column[name] for column in columns)) for name in columns[0]],
+    )
     epilogue_cost()
     call_overhead()
 

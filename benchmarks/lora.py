@@ -58,11 +58,12 @@ def main() -> None:
     if not max(errors.values()) < 0.1:
         raise AssertionError(f"wrong gradients: {errors}")
     seconds = interleaved(steps, patience=20)
+    stock = min(seconds["stock f32"], seconds["stock bf16"])
     report(
         "lora",
         f"Rank-{RANK} adapters on {BLOCKS} blocks of {WIDTH}-{HIDDEN}-{WIDTH}, {TOKENS} tokens",
-        ("step", "ms", "speed against stock f32", "gradient error"),
-        [(n, seconds[n] * 1e3, seconds["stock f32"] / seconds[n], errors[n]) for n in steps],
+        ("step", "ms", "speed against the faster stock", "gradient error"),
+        [(n, seconds[n] * 1e3, stock / seconds[n], errors[n]) for n in steps],
     )
 
 

@@ -1,10 +1,6 @@
-"""Rows from 1 to 1024 against real models' weights, to find cliffs. It also draws the plot."""
+"""Rows from 1 to 1024 against real models' weights, to find cliffs."""
 
-import argparse
 import itertools
-from pathlib import Path
-
-from matplotlib.figure import Figure
 
 from benchmarks import products
 from benchmarks.products import quantized, random_bf16
@@ -60,34 +56,13 @@ def cliffs(times: Sweep) -> list[str]:
     ]
 
 
-def plot(sweeps: dict[str, Sweep], path: Path) -> None:
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    panels = figure.subplots(2, 2, sharex=True).ravel()
-    for panel, (model, times) in zip(panels, sweeps.items(), strict=True):
-        for name in times[1]:
-            style = {"linewidth": 1.4} if name in OWN else {"linestyle": "--"}
-            label = f"jax_fp8, {name}" if name in OWN else name
-            panel.loglog(ROWS, [times[m][name] * 1e3 for m in ROWS], label=label, **style)
-        panel.set(title="{}: N = {}, K = {}".format(model, *WEIGHTS[model]), ylabel="ms")
-        panel.set_xticks([4**i for i in range(6)], [4**i for i in range(6)])
-        panel.grid(alpha=0.3)
-    figure.supxlabel("rows of bf16 activations (M); lower is faster", fontsize="medium")
-    panels[0].legend(fontsize="small")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=85)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=Path("build/sweep.png"))
-    path, sweeps = parser.parse_args().plot, {}
     for model, (n, k) in WEIGHTS.items():
-        times = sweeps[model] = sweep(n, k)
+        times = sweep(n, k)
         rows = [(m, *(each * 1e3 for each in times[m].values())) for m in ROWS]
-        report(f"sweep.{model}", f"{model}: N, K = {n}, {k}, in ms", ("M", *times[1]), rows)
+        headings = "M", *(f"jax_fp8, {name}" for name in OWN), *PEERS
+        report(f"sweep.{model}", f"{model}: N, K = {n}, {k}, in ms", headings, rows)
         print("\nCliffs:", "; ".join(cliffs(times)) or "none")
-    plot(sweeps, path)
-    print(f"\nThe plot is in {path}")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ def main() -> None:
     models = {name: (loss_of(model), model.init(key, x[:8])) for name, model in peers.items()}
     loss, params = models["bf16"]
     models |= {recipe: (fp8.autocast(loss, recipe), params) for recipe in NAMED}
+    models["rowwise, save=fp8"] = fp8.autocast(loss, save="fp8"), params
 
     steps = {
         name: functools.partial(jax.jit(jax.value_and_grad(loss, (0, 1))), params, x)
@@ -71,14 +72,20 @@ def main() -> None:
         name: float(np.linalg.norm(each - gradients["bf16"]) / np.linalg.norm(gradients["bf16"]))
         for name, each in gradients.items()
     }
-    if not all(errors[recipe] < 0.1 for recipe in NAMED):
+    if not all(errors[recipe] < 0.1 for recipe in models.keys() - peers):
         raise AssertionError(f"wrong gradients: {errors}")
     seconds = interleaved(steps, rounds=5, patience=60)
     stock = min(seconds["bf16"], seconds["f32"])
     report(
         "training",
         f"Loss and gradients of a {WIDTH}-{HIDDEN}-{WIDTH} block on {TOKENS} tokens",
-        ("step", "ms", "speed against stock", "MiB saved for backward", "gradient error"),
+        (
+            "step",
+            "ms",
+            "speed against the faster stock",
+            "MiB saved for backward",
+            "gradient error",
+        ),
         [
             (
                 name,

@@ -1,4 +1,4 @@
-"""Whole models on many tokens, where arithmetic sets the pace: a prefill and two encoders."""
+"""Whole models on many tokens, where arithmetic sets the pace: two encoders."""
 
 import functools
 from collections.abc import Callable
@@ -10,28 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fp8 as fp8
-from benchmarks.llamas import LLAMA
 from benchmarks.results import report
 from benchmarks.timing import interleaved
-from examples import llama_model
 
 # A function, its parameters in f32, and its other arguments for a dtype.
 Model = tuple[Callable[..., Any], Any, Callable[[Any], tuple[Any, ...]]]
-
-
-def llama_prefill(tokens: int) -> Model:
-    """0.33B parameters, with a tied head that scores the last token."""
-    settings = {**LLAMA, "tie_word_embeddings": True}
-    config = llama_model.Config.from_json(settings)
-
-    def prefill(params: Any, *inputs: Any) -> jax.Array:
-        logits, _ = llama_model.forward(config, params, *inputs)
-        return logits[-1]
-
-    def inputs(dtype: Any) -> tuple[Any, ...]:
-        return jnp.arange(tokens), jnp.int32(0), llama_model.empty_cache(config, tokens, dtype)
-
-    return prefill, jax.device_put(llama_model.random_tensors(settings)), inputs
 
 
 class Encoder(nn.Module):
@@ -74,21 +57,17 @@ def row(name: str, model: Model) -> tuple[Any, ...]:
     if not error < 0.25:
         raise AssertionError(f"{name}: the result is off by {error}")
     seconds = interleaved(cases, rounds=21, patience=35)
-    return (
-        name,
-        *(each * 1e3 for each in seconds.values()),
-        seconds["stock f32"] / seconds["FP8 in f32"],
-        error,
-    )
+    stock = min(seconds["stock f32"], seconds["stock bf16"])
+    speeds = stock / seconds["FP8 in f32"], stock / seconds["FP8 in bf16"]
+    return name, seconds["stock f32"] * 1e3, seconds["stock bf16"] * 1e3, *speeds
 
 
 def main() -> None:
     report(
-        "prefill",
-        "Many tokens at once, in ms",
-        ("model", "stock f32", "FP8 in f32", "stock bf16", "FP8 in bf16", "speed in f32", "error"),
+        "encoders",
+        "Many tokens at once; speed is against the faster stock form",
+        ("Model", "Stock f32, ms", "Stock bf16, ms", "Speed, f32 by FP8", "Speed, bf16 by FP8"),
         [
-            row("Llama-style prefill of 256", llama_prefill(256)),
             row("BERT-base's layers, 16 by 64", encoder(768, 12)),
             row("MiniLM's layers, 16 by 64", encoder(384, 6)),
         ],
