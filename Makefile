@@ -5,14 +5,14 @@ DEMO_VENV ?= $(VENV)-demo
 # torchax needs an older PyTorch than the peers do, and so an environment of its own.
 FRAMEWORKS_VENV ?= $(VENV)-frameworks
 FRAMEWORKS = torchax,keras
-EXTRAS ?= test,peers,lint
+LINT_VENV ?= $(VENV)-lint
 # Anything else to ask of pip, such as jax==0.10.2.
 PINS ?=
 DEMO_PINS ?= $(PINS)
 # Whether to build the software models of the AVX-512 and AMX levels, which only tests use.
 MODELS ?= ON
-BENCHMARKS ?= gemm layouts formats chain attention serving prefill reductions rewriting \
-  threads training training_memory lora experts loading scaling sweep
+BENCHMARKS ?= gemm layouts formats chain attention serving encoders reductions rewriting \
+  threads training training_memory lora experts loading scaling sweep convergence accuracy
 
 PYTHON = $(VENV)/bin/python
 PYTEST = $(PYTHON) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
@@ -20,7 +20,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: setup demo test test-newest test-all test-slow test-examples test-frameworks test-libraries test-install lint format bench bench-engines
+.PHONY: setup peers demo check test test-newest test-all test-slow test-peers test-examples \
+  test-nightly test-frameworks test-libraries test-install wheel wheels lint format bench bench-engines docs
 # The environments share one build folder, so that the kernels are compiled once.
 .NOTPARALLEL:
 
@@ -35,11 +36,19 @@ endef
 # `make test PYTHON=python3` uses that environment as it is, which needs no network.
 setup: $(if $(filter command,$(origin PYTHON)),,$(VENV)/.development)
 
-$(VENV)/bin/python $(DEMO_VENV)/bin/python $(FRAMEWORKS_VENV)/bin/python: %/bin/python:
+$(VENV)/bin/python $(DEMO_VENV)/bin/python $(FRAMEWORKS_VENV)/bin/python $(LINT_VENV)/bin/python: \
+  %/bin/python:
 	$(BASE_PYTHON) -m venv $*
 
 $(VENV)/.development: $(BUILD_INPUTS) | $(VENV)/bin/python
-	$(call install,$(VENV),$(EXTRAS),$(MODELS),$(PINS))
+	$(call install,$(VENV),test,$(MODELS),$(PINS))
+	@touch $@
+
+# PyTorch and the other libraries that some tests and benchmarks compare with.
+peers: $(if $(filter command,$(origin PYTHON)),,$(VENV)/.peers)
+
+$(VENV)/.peers: $(VENV)/.development
+	$(call install,$(VENV),peers,$(MODELS),$(PINS))
 	@touch $@
 
 $(DEMO_VENV)/.demo: $(BUILD_INPUTS) | $(DEMO_VENV)/bin/python
@@ -52,6 +61,11 @@ demo: $(DEMO_VENV)/.demo
 # Most of this tier's time is XLA compiling tiny programs. The slow tier keeps LLVM's optimizations.
 QUICK_XLA = --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1
 
+# A sample of each layer, for an answer in about a minute.
+check: lint setup
+	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow" $(addprefix tests/,package ir explain \
+	  native/test_ffi.py rewrite/test_patterns.py checkpoints/test_saving.py)
+
 test: setup
 	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow"
 
@@ -61,11 +75,21 @@ test-newest: setup
 	  $(addprefix tests/,core array ir analysis rewrite explain integrations) \
 	  $(addprefix tests/primitives/test_,derivatives.py sharding.py platforms.py)
 
+# JAX_NIGHTLY_INDEX is the package index that JAX's installation page gives for nightly builds.
+test-nightly: setup
+	$(PYTHON) -m pip install --quiet --upgrade --pre jax jaxlib \
+	  --index-url "$${JAX_NIGHTLY_INDEX:?set it to the package index of the nightly builds of JAX}"
+	$(PYTHON) -c 'import jax; assert "dev" in jax.__version__, jax.__version__'
+	$(MAKE) test-newest
+
 # What `test` leaves out.
-test-all: test-slow test-examples test-native test-gpu-compile test-gpu-headers
+test-all: test-slow test-peers test-examples test-native test-gpu-compile test-gpu-headers
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+test-peers: peers
+	XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m peers tests/checkpoints tests/examples
 
 test-examples: setup $(DEMO_VENV)/.demo
 	DEMO_PYTHON=$(abspath $(DEMO_VENV))/bin/python $(PYTEST) -m demo tests/examples
@@ -89,21 +113,43 @@ test-libraries: setup
 	PYTHONPATH=$(LIBRARY_JAX) XLA_FLAGS="$(QUICK_XLA) $$XLA_FLAGS" $(PYTEST) -m "not slow" \
 	  $(shell grep -rlE --include='test_*.py' 'skip."(flax.nnx|qwix)' tests)
 
-test-install: setup
-	$(PYTHON) -m pytest -m install tests/package
+# For this Linux and later ones. `wheels` serves older ones too, and macOS.
+wheel: | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet --upgrade "pip>=25.1"
+	$(PYTHON) -m pip install --quiet --group release
+	rm -rf build/wheel dist
+	$(PYTHON) -m build --wheel --outdir build/wheel
+	auditwheel repair --wheel-dir dist build/wheel/*.whl
 
-lint: setup
-	ruff check .
-	ruff format --check .
-	mypy
-	@clang-format --dry-run --Werror $(CXX_FILES)
+# On Linux it needs Docker.
+wheels: | $(VENV)/bin/python
+	$(PYTHON) -m pip install --quiet cibuildwheel
+	$(PYTHON) -m cibuildwheel --output-dir dist
 
-format: setup
-	ruff format .
-	@clang-format -i $(CXX_FILES)
+test-install: setup wheel
+	$(PYTEST) --dist=loadgroup -m install tests/package
 
-bench: setup
+$(LINT_VENV)/.lint: pyproject.toml | $(LINT_VENV)/bin/python
+	$(LINT_VENV)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
+	$(LINT_VENV)/bin/python -m pip install --quiet --no-compile --group lint
+	@touch $@
+
+lint: $(LINT_VENV)/.lint
+	$(LINT_VENV)/bin/ruff check .
+	$(LINT_VENV)/bin/ruff format --check .
+	$(LINT_VENV)/bin/mypy
+	@$(LINT_VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(LINT_VENV)/.lint
+	$(LINT_VENV)/bin/ruff format .
+	@$(LINT_VENV)/bin/clang-format -i $(CXX_FILES)
+
+bench: peers
 	@set -e; for name in $(BENCHMARKS); do JAX_PLATFORMS=cpu $(PYTHON) -m benchmarks.$$name; done
+
+# The manual's tables and plots, from benchmarks/results/.
+docs: setup
+	$(PYTHON) -m benchmarks.publish
 
 # OpenVINO's exporter pins other libraries, and so has an environment of its own. It needs no
 # torchvision, and nothing here should report its use to anyone.
@@ -116,7 +162,7 @@ $(OPENVINO_VENV)/.exporter:
 	@touch $@
 
 # Without those flags, GCC 12 miscompiles llama.cpp's AMX code.
-bench-engines: setup $(OPENVINO_VENV)/.exporter
+bench-engines: peers $(OPENVINO_VENV)/.exporter
 	CXXFLAGS="-fno-tree-dse -fno-dse" $(PYTHON) -m pip install --quiet llama-cpp-python gguf openvino
 	$(PYTHON) -m pip uninstall --quiet --yes openvino-telemetry
 	OPENVINO_PYTHON=$(OPENVINO_VENV)/bin/python JAX_PLATFORMS=cpu $(PYTHON) -m benchmarks.models

@@ -8,7 +8,7 @@ from tests.support import ON_GPU
 
 pytest_plugins = ["tests.support.lowerings"]
 
-OWN_ENVIRONMENT = ("gpu_compile", "gpu_headers", "demo", "frameworks", "install")
+OWN_ENVIRONMENT = ("peers", "gpu_compile", "gpu_headers", "demo", "frameworks", "install")
 
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile(

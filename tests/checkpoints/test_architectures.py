@@ -20,7 +20,7 @@ transformers = import_or_skip("transformers")
 import_or_skip("transformers.modeling_utils")  # The package itself imports almost nothing.
 ct = import_or_skip("compressed_tensors.quantization")
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*are written dequantized")]
+pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore:.*are written dequantized")]
 
 TOKENS = torch.tensor([[5, 17, 42, 8, 63, 21, 9]])
 PIXELS = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))

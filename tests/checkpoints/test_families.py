@@ -14,6 +14,8 @@ from tests.support.optional import import_or_skip
 torch = import_or_skip("torch")
 save_file = import_or_skip("safetensors.torch").save_file
 
+pytestmark = pytest.mark.peers
+
 N, K = 320, 576  # 128 divides neither.
 BLOCKS = quantization(weight_block_size=[128, 128])
 FBGEMM = quantization("fbgemm_fp8")

@@ -10,6 +10,8 @@ from tests.support.optional import import_or_skip
 torch = import_or_skip("torch")
 save_file = import_or_skip("safetensors.torch").save_file
 
+pytestmark = pytest.mark.peers
+
 
 def wide():
     weight = torch.randn(40, 192, generator=torch.Generator().manual_seed(0))

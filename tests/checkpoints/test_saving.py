@@ -102,6 +102,7 @@ def test_names_and_configs_mean_nothing_in_a_saved_file(file):
     assert fp8.load(file, F16)["w"].dtype == F16
 
 
+@pytest.mark.peers
 def test_pytorch_opens_the_file(file, arrays):
     torch = import_or_skip("torch")
     fp8.save(file, arrays)

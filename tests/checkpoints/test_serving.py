@@ -16,6 +16,8 @@ transformers = import_or_skip("transformers")
 import_or_skip("transformers.modeling_utils")  # The package itself imports almost nothing.
 ct = import_or_skip("compressed_tensors.quantization")
 
+pytestmark = pytest.mark.peers
+
 PROMPT = [5, 17, 42, 8, 63, 21, 9]
 SETTINGS = {
     "model_type": "llama",

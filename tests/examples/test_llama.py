@@ -22,6 +22,8 @@ transformers = import_or_skip("transformers")
 import_or_skip("transformers.modeling_utils")  # The package itself imports almost nothing.
 save_file = import_or_skip("safetensors.torch").save_file
 
+pytestmark = pytest.mark.peers
+
 PROMPT = [5, 17, 42, 8, 63, 21, 9]
 SIZES = {
     "vocab_size": 96,

@@ -1,8 +1,6 @@
-"""Each way to install, and each command in the README and the manual: `make test-install`.
+"""Each way to install, and each command in the README and the manual: `make test-install`."""
 
-It needs a package index and compiles several times, so the file's name keeps it out of `make test`.
-"""
-
+import functools
 import os
 import re
 import shlex
@@ -30,16 +28,20 @@ def run(*command, cwd, env=None):
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_install(kind, tmp_path):
-    source = f"git+{ROOT.as_uri()}"
-    if kind != "git":
-        run(sys.executable, "-m", "build", f"--{kind}", "-o", "dist", ROOT, cwd=tmp_path)
-        (source,) = (tmp_path / "dist").iterdir()
     venv.create(tmp_path / "env", with_pip=True)
-    python = tmp_path / "env/bin/python"
-    run(python, "-m", "pip", "install", source, cwd=tmp_path)
+    python, source, env = tmp_path / "env/bin/python", f"git+{ROOT.as_uri()}", dict(os.environ)
+    if kind == "wheel":
+        (source,) = ROOT.glob("dist/*manylinux*.whl")  # From `make wheel`.
+        env["PATH"] = str(python.parent)
+        assert not any(shutil.which(name, path=env["PATH"]) for name in ("cc", "c++", "cmake"))
+    elif kind == "sdist":
+        run(sys.executable, "-m", "build", "--sdist", "-o", "dist", ROOT, cwd=tmp_path)
+        (source,) = (tmp_path / "dist").iterdir()
+    in_env = functools.partial(run, python, cwd=tmp_path, env=env)
+    in_env("-m", "pip", "install", "--no-compile", source)
 
-    assert "stream_nk ok" in run(python, "-m", "jax_fp8", cwd=tmp_path)
-    assert "dots fused" in run(python, "-c", python_blocks(ROOT / "README.md")[0], cwd=tmp_path)
+    assert "stream_nk ok" in in_env("-m", "jax_fp8")
+    assert "dots fused" in in_env("-c", python_blocks(ROOT / "README.md")[0])
     assert list(tmp_path.glob("env/lib/*/site-packages/jax_fp8/py.typed"))
 
 
@@ -100,6 +102,7 @@ def test_the_commands_are_found():
     assert "pip install ." in INSTALLS and {"make demo", "python -m jax_fp8 tune"} <= set(OTHERS)
 
 
+@pytest.mark.xdist_group("one clone")
 @pytest.mark.parametrize("line", OTHERS)
 def test_command(shell, line):
     """As typed, but the suites and benchmarks are only looked up, and training is cut short."""
