@@ -116,9 +116,12 @@ GemmPlan plan_blocked(const ProductShape& shape, bool paired, int64_t threads) {
     const int64_t limit = shared_floats_limit(threads) / (plan.swapped ? 1 : p.weights());
     share_panels(plan, cols, p.k, kernels.group, limit);
   }
-  // A swapped tile's rows are the result's columns, which are best stored in whole vectors.
+  // A swapped tile's rows are the result's columns, which are best stored in whole vectors, as
+  // long as every thread still gets two tiles.
   const int64_t strip_rows = paired ? kernels.bf16->tile.rows : kernels.fma.rows;
-  const int64_t row_unit = std::lcm(strip_rows, plan.swapped ? kernels.group / 2 : 1);
+  const int64_t vector_rows = std::lcm(strip_rows, kernels.group / 2);
+  const bool stores_vectors = plan.swapped && rows >= 2 * threads * vector_rows;
+  const int64_t row_unit = stores_vectors ? vector_rows : strip_rows;
   const int64_t tallest = plan.shares_panels ? kernels.tuning.shared_tile_rows : kTallTileRows;
   plan.tile_rows = even_piece(rows, tallest, row_unit);
   cut_for_threads(plan, rows, cols, row_unit, kernels, threads);

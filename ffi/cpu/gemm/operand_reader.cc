@@ -80,8 +80,16 @@ void OperandReader::fold_scales_along_k(Range rows, Range k, float* out, int64_t
       gather(kernels_, scale.dtype, advance(scale_, scale.dtype, offset), runs_, runs, spare);
       held = offset;
     }
-    kernels_.scale_runs(out + i * stride, head, spare, head);
-    kernels_.scale_runs(out + i * stride + head, k.count - head, spare + 1, run_);
+    float* row = out + i * stride;
+    if (run_ == 1) {
+      // A scale for each element, as a row-scaled weight has in its input's gradient.
+      const int64_t whole = k.count - k.count % kernels_.group;
+      kernels_.apply(Op::kMul, row, spare, spare, whole, row);
+      kernels_.scale_runs(row + whole, k.count - whole, spare + whole, 1);
+      continue;
+    }
+    kernels_.scale_runs(row, head, spare, head);
+    kernels_.scale_runs(row + head, k.count - head, spare + 1, run_);
   }
 }
 

@@ -96,7 +96,7 @@ void stream_range(const TileProduct& t, Range whole, StreamScratch& s) {
     const Window weight = t.panel.window(t.cols, k);
     if (!s.packed_for->run({tiled ? s.tiles : s.few, t.rows.count, s.few_stride, weight, scales,
                             t.sums, t.sums_stride, s.partial, l2_floats, t.plan.strip_terms,
- t.kernels.tuning.streams_in_order})) {
+                            t.kernels.tuning.streams_in_order})) {
       poison_nan_columns(t, weight);
     }
     start += k.count;

@@ -1,7 +1,6 @@
 // What the planner does with many cores, in counts that need none.
-#include <list>
-
 #include <algorithm>
+#include <list>
 
 #include "cpu/gemm/schedule.h"
 #include "cpu/gemm/tile_product.h"
@@ -112,8 +111,8 @@ LEVEL_TEST(no_more_threads_than_the_bytes_can_feed) {
     return schedule_of(m, n, k, level.kernels, 128).threads;
   };
   CHECK(threads_for(8, 8, 8) == 1);
-  CHECK(threads_for(1, 768, 768) == 2);
-  CHECK(threads_for(1, 3072, 768) == 9);
+  CHECK(threads_for(1, 768, 768) == 4);
+  CHECK(threads_for(1, 3072, 768) == 18);
   CHECK(threads_for(1, 14336, 4096) == 64);
   CHECK(threads_for(2048, 2048, 2048) == 128);
 }
