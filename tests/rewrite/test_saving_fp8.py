@@ -158,26 +158,62 @@ def test_a_flax_model_with_biases_and_a_layer_norm():
     model = nn.Sequential([nn.LayerNorm(dtype=BF16), dense(HIDDEN), nn.gelu, dense(WIDTH)])
     x = X.reshape(4, -1, WIDTH)
     params = model.init(jax.random.key(0), x)
-    with_scales = TOKENS * (WIDTH + HIDDEN) * (1 + 4 / 128)
+    with_scales = TOKENS * (WIDTH + HIDDEN) * (1 + 4 / 128) + 4 * TOKENS  # And each row's mean.
     assert activation_bytes(cast(model.apply, save="fp8"), params, x) == with_scales
     assert_nearly_as_accurate(model.apply, params, x)
 
 
+def mlp(activation):
+    return lambda p, x: activation(x @ p["up"][0]) @ p["down"][0]
+
+
 def test_dropout_keeps_its_mask():
-    def model(w, x):
-        kept = jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
-        return jnp.where(kept, 2 * jnp.tanh(x / 4), 0) @ w
+    def dropout(h):
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, h.shape), 2 * jnp.tanh(h), 0)
 
-    w, kept = PARAMS["up"][0], jax.random.bernoulli(jax.random.key(0), 0.5, X.shape)
-    assert_array_equal(gradient(cast(model, save="fp8"))(w, X)[1] != 0, kept)
+    def model(p, x):
+        return mlp(lambda h: dropout(h + p["bias"]))(p, x)
+
+    params = {**PARAMS, "bias": np.zeros((TOKENS, HIDDEN), BF16)}
+    of_bias = gradient(cast(model, save="fp8"))(params, X / 4)[0]["bias"]
+    assert_array_equal(of_bias != 0, dropout(np.ones(of_bias.shape)) != 0)
+    assert_nearly_as_accurate(mlp(dropout), {name: PARAMS[name] for name in ("up", "down")}, X)
 
 
-@pytest.mark.parametrize("function", [jnp.log, jnp.sqrt, jnp.reciprocal, lambda x: 1 / x])
-def test_a_tiny_input_does_not_become_a_pole(function):
-    x = np.abs(X) + BF16.type(0.1)
-    x[:, 0] = 2.0**-24
-    step = gradient(cast(lambda w, x: jnp.tanh(function(jnp.abs(x))) @ w, save="fp8"))
-    assert all(np.isfinite(f64(each)).all() for each in step(PARAMS["up"][0], x))
+VISIBLE = np.tril(np.ones((TOKENS, HIDDEN), bool), 3)
+DELICATE = {
+    "a masked softmax": lambda h: jnp.exp(
+        (z := jnp.where(VISIBLE, h, -jnp.inf)) - jax.nn.logsumexp(z, -1, keepdims=True)
+    ),
+    "a softmax by hand": lambda h: (e := jnp.exp(8 * h)) / e.sum(-1, keepdims=True),
+    "an added infinity": lambda h: jax.nn.sigmoid(h + np.where(VISIBLE, 0, -np.inf)),
+    "an added -1e9": lambda h: jax.nn.sigmoid(h + np.where(VISIBLE, 0, -1e9)),
+    "a root near zero": lambda h: jnp.sqrt(h - h.min(-1, keepdims=True) + 1e-6),
+    "a logarithm": lambda h: jnp.tanh(jnp.log(jnp.abs(h) + 1e-9)),
+    "a reciprocal": lambda h: jnp.tanh(1 / (jnp.abs(h) + 1e-9)),
+    "an exponential": lambda h: jnp.exp(4 * h),
+    "statistics over the tokens": lambda h: jax.nn.standardize(h + 30, axis=0),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_what_would_not_bear_rounding_is_saved_as_usual(name):
+    args = jax.tree.map(lambda x: x.astype(F32), ({n: PARAMS[n] for n in ("up", "down")}, X))
+    usual, ours = (gradient(cast(mlp(DELICATE[name]), save=save))(*args) for save in (None, "fp8"))
+    assert (errors(ours, usual) < 1e-3).all()
+
+
+def test_a_sigmoid_by_hand_is_an_activation():
+    model, params = mlp(lambda h: h / (1 + jnp.exp(-h))), {n: PARAMS[n] for n in ("up", "down")}
+    ours, by_name = (cast(each, save="fp8") for each in (model, mlp(jax.nn.silu)))
+    assert activation_bytes(ours, params) == activation_bytes(by_name, params)
+    assert_nearly_as_accurate(model, params, X)
+
+
+def test_a_layer_norm_of_rows_with_a_large_mean():
+    model = nn.Sequential([nn.LayerNorm(), nn.Dense(HIDDEN, use_bias=False)])
+    x = X.astype(F32) + 100
+    assert_nearly_as_accurate(model.apply, model.init(jax.random.key(0), x), x)
 
 
 def test_another_value_is_refused():

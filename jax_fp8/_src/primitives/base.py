@@ -68,6 +68,20 @@ class Op(ABC, Generic[Args]):
         raise TypeError(f"{self.primitive} is not linear")
 
 
+def transpose_of(function: Callable[[Args], Any], cotangents: Sequence[Any], args: Args) -> Args:
+    """`Op.transpose`, for an op that is this function."""
+    leaves, tree = jax.tree.flatten(args, is_leaf=ad.is_undefined_primal)
+    linear = {
+        i: compat.struct_of(x.aval) for i, x in enumerate(leaves) if ad.is_undefined_primal(x)
+    }
+
+    def of_linear(given: dict[int, Array]) -> list[Array]:
+        return list(function(jax.tree.unflatten(tree, [given.get(*x) for x in enumerate(leaves)])))
+
+    (found,) = jax.linear_transpose(of_linear, linear)(list(map(ad.instantiate_zeros, cotangents)))
+    return jax.tree.unflatten(tree, map(found.get, range(len(leaves))))
+
+
 def _has_offset(args: Any) -> bool:
     fields = args if isinstance(args, tuple) else [args]
     return any(isinstance(x, Operand) and x.offset is not None for x in fields)

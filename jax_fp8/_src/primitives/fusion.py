@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_fp8._src.core import compat
 from jax_fp8._src.primitives import partitioning
-from jax_fp8._src.primitives.base import Args, Op, Target
+from jax_fp8._src.primitives.base import Args, Op, Target, transpose_of
 from jax_fp8._src.primitives.kernel import Call
 
 
@@ -33,6 +33,9 @@ class Fusion(Op[Args]):
             if call is not None and call.request().kernel("cpu"):
                 return call.run("cpu")
         return self.parts(args)
+
+    def transpose(self, cotangents: Sequence[Any], args: Args) -> Args:
+        return transpose_of(self.parts, cotangents, args)
 
     def batch(self, mapped: Any, args: Args, axes: Any) -> tuple[Sequence[Array], int]:
         return jax.vmap(self.parts, (axes,))(args), 0

@@ -25,7 +25,7 @@ from jax_fp8._src.core.precision import (
 from jax_fp8._src.native import targets
 from jax_fp8._src.native.epilogue import Epilogue, Result, magnitude_bits
 from jax_fp8._src.primitives import expert_tiles, kept_casts, library_operands, prepacked
-from jax_fp8._src.primitives.base import Target
+from jax_fp8._src.primitives.base import Target, transpose_of
 from jax_fp8._src.primitives.batching import is_batched, loop_over, to_front
 from jax_fp8._src.primitives.contraction import LHS, RHS, Contraction, local_group_sizes
 from jax_fp8._src.primitives.device import Device
@@ -325,6 +325,10 @@ class Gemm(KernelOp[GemmArgs], name="fp8_gemm"):
             for side, axis in zip(args.sides, axes.sides, strict=True)
         )
         return Gemm(contraction, self.epilogue).bind(GemmArgs(lhs, rhs, sides=sides)), position
+
+    def transpose(self, cotangents: Sequence[Any], args: GemmArgs) -> GemmArgs:
+        """For `jax.linear_transpose` of a fused function, such as a backward pass."""
+        return transpose_of(functools.partial(self.reference, None), cotangents, args)
 
     def _unfused(self, scaled: int | None, args: GemmArgs) -> list[Array]:
         """The bare product; then, in XLA, the scale of side `scaled` and the epilogue."""

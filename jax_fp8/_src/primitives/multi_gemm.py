@@ -99,5 +99,5 @@ def _read_lhs_alike(a: Call, b: Call) -> bool:
     """Each product orders several contracting axes to suit its weight, which may copy the lhs."""
     pairs = zip(_operands(a, "lhs"), _operands(b, "lhs"), strict=False)
     return all(x is y for (_, x), (_, y) in pairs) and all(
-        np.array_equal(a.attributes.get(name), b.attributes.get(name)) for name in _SHARED
+        np.array_equal(a.attributes.get(name, ()), b.attributes.get(name, ())) for name in _SHARED
     )

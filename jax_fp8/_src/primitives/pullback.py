@@ -46,10 +46,13 @@ class Pullback(Op[PullbackArgs], name="fp8_pullback"):
 
     def jvp(self, args: PullbackArgs, tangents: Any) -> tuple[Sequence[Array], Sequence[Any]]:
         leaves, tree = jax.tree.flatten(args)
-        given = {i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if t is not None}
+        each = [*tangents.residuals, *tangents.tangents]
+        given = {i: t for i, t in enumerate(each) if t is not None}
 
         def of_some(some: dict[int, Array]) -> list[Array]:
-            return self._forward(tree.unflatten([some.get(i, x) for i, x in enumerate(leaves)]))
+            return self._forward(
+                jax.tree.unflatten(tree, [some.get(*x) for x in enumerate(leaves)])
+            )
 
         return jax.jvp(of_some, [{i: leaves[i] for i in given}], [given])
 

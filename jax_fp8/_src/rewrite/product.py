@@ -172,7 +172,8 @@ class Product:
             return False
         in_bf16 = other.aval.dtype == BF16 and other.offset_term is None
         self.program, self.gate = program, Gate(other.operands[RHS], BF16 if in_bf16 else F32)
-        other.record(Gemm(other.contraction, Epilogue.cast_to(F32)), GemmArgs(*other.operands))
+        bare = Gemm(other.contraction, Epilogue.cast_to(F32))
+        other.record(bare, GemmArgs(other.operands[LHS], other.operands[RHS]))
         for value, name in other.names.items():
             self.names[value], value.pending = names[name], self
         self.magnitudes |= other.magnitudes

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_fp8._src.analysis.activations import Activation, Reader, find_readers
@@ -38,6 +39,26 @@ class _Saved(NamedTuple):
 
     inputs: list[Any]
     compute: Callable[[list[Any]], Array]
+
+
+class _Rounded(NamedTuple):
+    codes: Operand
+    # If the codes are of what is left without each row's mean.
+    mean: Array | None
+
+    @classmethod
+    def of(cls, x: Array, spec: Any, centres: bool) -> "_Rounded":
+        """Each token has scales of its own."""
+        mean = lax.stop_gradient(x).mean(-1, F32, keepdims=True) if centres else None
+        is_fnuz = spec is not None and spec.dtype.name.endswith("fnuz")
+        block = (*(1,) * (x.ndim - 1), None if x.shape[-1] % _BLOCK else _BLOCK)
+        form = Form(E4M3FNUZ if is_fnuz else E4M3FN, F32, block, tuple(range(x.ndim)))
+        rest = Operand.of(x if mean is None else x.astype(F32) - mean)
+        return cls(Prequantize((form,)).apply(PrequantizeArgs(rest))[0], mean)
+
+    def restored(self, dtype: np.dtype) -> Array:
+        (rest,) = Restore().bind(self.codes)
+        return rest if self.mean is None else (rest + self.mean).astype(dtype)
 
 
 def run_saving_fp8(closed: Any, args: Sequence[Any]) -> list[Array]:
@@ -75,23 +96,16 @@ def _activation(settings: Settings, step: Step) -> list[Any]:
         return regions.run(activation.nodes, given)[0]
 
     def restored(kept: list[Any]) -> list[Array]:
-        return [Restore().bind(x)[0] if isinstance(x, Operand) else x for x in kept]
+        pairs = zip(activation.inputs, kept, strict=True)
+        return [x.restored(var.dtype) if isinstance(x, _Rounded) else x for var, x in pairs]
 
     args = [lookback.jax_array_of(value) for value in step.inputs]
     kept = [
-        _in_fp8(x, step.params["spec"]) if var in activation.by_token else x
+        _Rounded.of(x, step.params["spec"], activation.centres) if var in activation.rounded else x
         for var, x in zip(activation.inputs, args, strict=True)
     ]
     saved = _Saved(kept, lambda kept: function(*restored(kept)))
     return [_with_derivative_at(restored, kept, function, args), saved]
-
-
-def _in_fp8(x: Array, spec: Any) -> Operand:
-    """Each token has scales of its own."""
-    is_fnuz = spec is not None and spec.dtype.name.endswith("fnuz")
-    block = (*(1,) * (x.ndim - 1), None if x.shape[-1] % _BLOCK else _BLOCK)
-    form = Form(E4M3FNUZ if is_fnuz else E4M3FN, F32, block, tuple(range(x.ndim)))
-    return Prequantize((form,)).apply(PrequantizeArgs(Operand.of(x)))[0]
 
 
 def _reader(settings: Settings, step: Step) -> list[Array]:
