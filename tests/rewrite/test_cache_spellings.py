@@ -224,6 +224,38 @@ def test_keys_and_values_stacked_and_then_the_layers(batch):
     assert not fp8.explain(stacked_as_in_keras)(cache, x, 2).copies
 
 
+def one_sequence(cache, x, position):
+    layers = []
+    for own in zip(*cache, strict=True):
+        layers.append([lax.dynamic_update_slice_in_dim(c, x, position, 0) for c in own])
+        x = jax.nn.dot_product_attention(x, *layers[-1], mask=jnp.arange(S) <= position)
+    return [jnp.stack(each) for each in zip(*layers, strict=True)], x
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("positions", [3, 3 + ROWS], ids=["together", "apart"])
+def test_layers_stacked_anew_under_vmap(axis, positions):
+    step = jax.vmap(one_sequence, (axis, 0, 0 if np.ndim(positions) else None), (axis, 0))
+    # As many layers as sequences, so that no shape tells their axes apart.
+    wide, x = [normal(seed, (B, B, S, H, D)) for seed in (0, 1)], normal(2, (B, 1, H, D))
+    cache = fp8.quantize_cache(wide, None)
+    expected = step([c.dequantize() for c in cache], x, positions)
+    (keys, values), y = run(step, cache, x, positions)
+    for actual, wanted in zip((keys, values, y), jax.tree.leaves(expected), strict=True):
+        assert_allclose(f64(actual), wanted, atol=0.1 * np.abs(wanted).max())
+    assert calls(fp8.rewrite(step), cache, x, positions, target="attention") == B
+    assert_in_place(step, cache, x, positions, size=SIZE)
+
+
+def test_a_stack_whose_layers_are_transposed_too_is_copied():
+    def step(cache, x):
+        return jnp.stack([c.at[1].set(x) for c in cache]).swapaxes(1, 2)
+
+    cache, x = fp8.quantize_cache(normal(0, (2, H, H, D)), None), normal(1, (H, D))
+    expected = step(cache.dequantize(), x)
+    assert_allclose(f64(run(step, cache, x)), expected, atol=0.1 * np.abs(expected).max())
+
+
 def test_a_write_after_attention_is_listed():
     def accept(cache, x, chosen):
         y = jax.nn.dot_product_attention(x, cache, cache)

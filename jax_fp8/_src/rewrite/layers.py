@@ -106,6 +106,11 @@ def _returned(graph: Graph, makers: Makers, node: Node) -> list[_Layer]:
 
 def _entries(makers: Makers, node: Node | None, depth: int = 2) -> list[tuple[Place, Var]]:
     """What the node stacks. Each layer may itself be a stack, of its keys and its values."""
+    if node and node.name == "transpose":
+        order = node.params["permutation"]
+        entries = _entries(makers, makers.get(node.inputs[0]), depth)
+        moved = [({order.index(a): i for a, i in place.items()}, var) for place, var in entries]
+        return moved if all(_moves_only(node, tuple(place)) for place, _ in moved) else []
     joins = MOVEMENTS[node.name].joins if node and node.name in MOVEMENTS else None
     if node is None or joins is None or not depth:
         return []
@@ -118,6 +123,13 @@ def _entries(makers: Makers, node: Node | None, depth: int = 2) -> list[tuple[Pl
         for place, entry in _entries(makers, makers.get(var), depth - 1) or [({}, var)]:
             found.append((_within({axis: number}, place), entry))
     return found
+
+
+def _moves_only(transpose: Node, axes: Sequence[int]) -> bool:
+    """Whether the result's other axes are in their old order. `vmap` moves a stack's axis so."""
+    order = transpose.params["permutation"]
+    others = permuted(order, other_axes(len(order), axes))
+    return others == tuple(sorted(others))
 
 
 def _within(outer: Place, inner: Place) -> Place:
@@ -151,10 +163,14 @@ def _taken_from(makers: Makers, var: Var) -> tuple[Var, Place] | None:
     node = makers.get(var)
     if node and node.name == "unstack":
         return node.inputs[0], {node.params["axis"]: node.outputs.index(var)}
-    cut = makers.get(node.inputs[0]) if node and node.name == "squeeze" else None
-    if node is None or cut is None or cut.name != "slice" or is_strided(cut):
+    if node is None or node.name != "squeeze":
         return None
-    stack, axes = cut.inputs[0], node.params["dimensions"]
+    cut, axes = makers.get(node.inputs[0]), node.params["dimensions"]
+    if cut and cut.name == "transpose" and _moves_only(cut, axes):
+        cut, axes = makers.get(cut.inputs[0]), permuted(cut.params["permutation"], axes)
+    if cut is None or cut.name != "slice" or is_strided(cut):
+        return None
+    stack = cut.inputs[0]
     if permuted(stack.shape, other_axes(len(stack.shape), axes)) != var.shape:
         return None
     return stack, {axis: cut.params["start_indices"][axis] for axis in axes}
