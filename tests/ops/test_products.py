@@ -77,6 +77,7 @@ DROP_INS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:jnp.dot received arrays with a.ndim")  # Later releases warn.
 @pytest.mark.parametrize(("name", "first", "a", "b"), DROP_INS)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_drop_ins_agree_with_jnp(name, first, a, b, wrap):

@@ -1,6 +1,7 @@
 """JAX's flags, debugging modes and ways of saving a program."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -64,11 +65,16 @@ def test_hijax_calls_are_entered(name):
             fp8.rewrite(HIJAX[name](lambda x, w: x @ (w - 1)), strict=True)(X, W)
 
 
+def products_in(function, *args):
+    """Folded or fused."""
+    return len(re.findall(r"fp8_(?:dot|gemm)\[", str(jax.make_jaxpr(function)(*args))))
+
+
 @pytest.mark.parametrize("remat3", [False, True])
 def test_remat_still_recomputes(remat3):
     with flag("jax_remat3", remat3):
         block = fp8.rewrite(jax.checkpoint(lambda x, w: jnp.sin(jnp.sin(x @ w) @ w).sum()))
-        assert str(jax.make_jaxpr(jax.value_and_grad(block))(X, W)).count("fp8_dot[") == 6
+        assert products_in(jax.value_and_grad(block), X, W) == 6
 
 
 @pytest.mark.parametrize("dot", [jnp.matmul, fp8.matmul])
@@ -80,7 +86,7 @@ def test_remat_policies_know_a_folded_dot(dot, batched):
         block = jax.checkpoint(lambda x, w: jnp.sin(dot(x, w)).sum(), policy=policy)
         step = jax.value_and_grad(fp8.rewrite(block))
         assert " dot(" not in compiled(step, x, w)
-        return str(jax.make_jaxpr(step)(x, w)).count("fp8_dot[")
+        return products_in(step, x, w)
 
     policies = jax.checkpoint_policies
     assert (products(policies.dots_saveable), products(None)) == (2, 3)
@@ -91,7 +97,7 @@ def test_a_remat_policy_sees_the_batch_axis_that_vmap_adds():
     policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
     block = fp8.rewrite(jax.checkpoint(lambda x, w: jnp.sin(x @ w).sum(), policy=policy))
     step = jax.value_and_grad(lambda x, w: jax.vmap(block)(x, w).sum())
-    assert str(jax.make_jaxpr(step)(jnp.stack([X, X]), fp8.stack([W, W]))).count("fp8_dot[") == 3
+    assert products_in(step, jnp.stack([X, X]), fp8.stack([W, W])) == 3
 
 
 def test_a_closed_over_array_that_lax_refuses():

@@ -24,6 +24,7 @@ from tests.support import (
     run_on_kernels,
 )
 from tests.support.meshes import put
+from tests.support.residuals import saved
 
 MICROBATCHES, TOKENS, WIDTH, LAYERS = 4, 32, 128, 3
 W = normal(0, (LAYERS, WIDTH, WIDTH)) / np.float32(11)
@@ -206,6 +207,29 @@ def test_epilogues_fuse_under_grad():
     jax.tree.map(functools.partial(assert_allclose, rtol=1e-4, atol=1e-3), actual, expected)
 
 
+ACTIVATIONS = {
+    "GELU": (lambda a, b: jax.nn.gelu(a + b), 1),
+    "exact GELU": (lambda a, b: jax.nn.gelu(a + b, approximate=False), 1),
+    "gating": (lambda a, b: jax.nn.silu(a) * b, 2),
+    "a frozen gate": (lambda a, b: jax.nn.silu(lax.stop_gradient(a)) * b, None),
+    "a broadcast factor": (lambda a, b: jnp.tanh(a * b[:1]), None),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_keeps_only_its_slopes(name):
+    (activation, slopes), base = ACTIVATIONS[name], fp8.quantize(W[0], block=(None, 1))
+
+    def model(base, x):
+        return activation(x @ base, x @ base.T) @ base
+
+    ours = functools.partial(fp8.rewrite(model), base)
+    assert slopes is None or saved(ours, X).count(X.nbytes) == slopes
+    actual = run_on_kernels(lambda: jax.vjp(ours, X[0])[1](X[1]))
+    expected = jax.vjp(functools.partial(model, base.dequantize()), X[0])[1](X[1])
+    assert_allclose(actual, expected, atol=1e-4)
+
+
 def test_a_fused_derivative_still_runs_forwards_and_twice():
     base, x = fp8.quantize(W[0], block=(None, 1)), X[0]
 
@@ -216,6 +240,31 @@ def test_a_fused_derivative_still_runs_forwards_and_twice():
     actual = run_on_kernels(derivatives, fp8.rewrite(lora_loss), base)
     expected = derivatives(lora_loss, base.dequantize())
     jax.tree.map(functools.partial(assert_allclose, rtol=1e-3, atol=1e-3), actual, expected)
+
+
+def test_a_fused_backward_pass_can_be_transposed():
+    def transposed(model, base):
+        pull_back = jax.vjp(functools.partial(model, base), X[0])[1]
+        return jax.linear_transpose(pull_back, X[0])((X[1],))
+
+    def model(base, x):
+        hidden = jnp.tanh(x @ base) * (x @ base.T) @ base
+        return hidden * lax.rsqrt(jnp.mean(hidden**2, -1, keepdims=True))
+
+    base = fp8.quantize(W[0], block=(None, 1))
+    actual = run_on_kernels(transposed, fp8.rewrite(model), base)
+    assert_allclose(actual, transposed(model, base.dequantize()), rtol=1e-3, atol=1e-4)
+    linear = jax.linear_transpose(fp8.rewrite(lambda x: 2 * (x @ base)), X[0])
+    assert_allclose(linear(X[1])[0], 2 * X[1] @ f64(base).T, atol=1e-4)
+
+
+def test_a_custom_vjp_hides_nothing_from_the_step():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, gradient: (jnp.clip(gradient, -1, 1),))
+    loss = functools.partial(scanned, layer=jax.checkpoint(lambda x, w: clip(layer(x, w))))
+    step = functools.partial(by_scan, cast(loss))
+    assert weights_quantized(fp8.rewrite(step), W, X) == 2 * LAYERS
+    assert_allclose(jax.jit(fp8.rewrite(step))(W, X), jax.jit(step)(W, X), atol=1e-4)
 
 
 def test_a_step_with_no_fp8_does_not_change():

@@ -153,6 +153,11 @@ def is_custom_vjp_tangent(eqn: Any) -> bool:
     return eqn.primitive.name in ("custom_lin", "call_hi_primitive_linearized")
 
 
+def is_being_linearized(tangent: Any) -> bool:
+    """Whether a derivative rule runs for `grad` and its like. Only they leave tangents unknown."""
+    return isinstance(tangent, jax.core.Tracer) and hasattr(tangent, "pval")
+
+
 def holds_backward_rule(eqn: Any) -> bool:
     """Whether the equation is a `custom_vjp`, before or after it is differentiated."""
     is_call = eqn.primitive.name in ("custom_vjp_call", "call_hi_primitive")
@@ -225,8 +230,5 @@ def layouts_of_bytes(module: Any) -> Iterator[tuple[tuple[int, ...], tuple[int, 
 
 
 def register_cpu_type(name: str, registration: Any) -> None:
-    """Before the backend starts, older releases queue a type behind the handlers that need it."""
-    if jax.__version_info__ >= (0, 12, 2):
-        jax.ffi.register_ffi_type(name, registration, platform="cpu")
-    else:
-        xla_client._xla.register_custom_type(name, registration)
+    """Before the backend starts, `jax.ffi` queues a type behind the handlers that need it."""
+    xla_client._xla.register_custom_type(name, registration)

@@ -46,10 +46,11 @@ def why_skipped(
         return _ELEMENTWISE
     by_size = _why_too_small(contraction, shapes)
     if casting.where is not None:
-        name, reason = settings.full_name(node), role.reason or by_size
-        if not casting.where(
-            DotInfo(shapes, name, node.source, role.mixes_tokens, reason, role.path)
-        ):
+        if node not in settings.answers:
+            name, reason = settings.full_name(node), role.reason or by_size
+            dot = DotInfo(shapes, name, node.source, role.mixes_tokens, reason, role.path)
+            settings.answers[node] = bool(casting.where(dot))
+        if not settings.answers[node]:
             return "autocast's `where` returned False for it"
         may_leak = role.mixes_tokens and not casting.mix_tokens
         return f"{role.reason}; {_MAY_LEAK}" if may_leak else None

@@ -19,7 +19,7 @@ from jax_fp8._src.ir.equations import all_equations, has_dots, inner_equations, 
 from jax_fp8._src.ir.traits import CUSTOM_DERIVATIVES
 from jax_fp8._src.primitives.pullback import Pullback, PullbackArgs
 from jax_fp8._src.primitives.replay import as_array
-from jax_fp8._src.rewrite import lookback, rule_tables, saving
+from jax_fp8._src.rewrite import lookback, rule_tables, saving, slopes
 from jax_fp8._src.rewrite.interpreter import Rules, interpret, may_change
 from jax_fp8._src.rewrite.settings import Settings
 from jax_fp8._src.rewrite.values import Step
@@ -151,15 +151,21 @@ class _Derivative:
         perturbed = [i for i, each in enumerate(tangents) if not isinstance(each, SymbolicZero)]
         given = [tangents[i] for i in perturbed]
 
+        original = self.original
+        if is_linearized and self.fuses:
+            original = functools.partial(slopes.with_slopes, original)
+
         def both(primals: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-            function = _of_some_arguments(self.original, primals, perturbed)
+            function = _of_some_arguments(original, primals, perturbed)
             outputs, derivatives = jax.jvp(function, [primals[i] for i in perturbed], tangents)
             return [*outputs, *derivatives]
 
         closed = jax.make_jaxpr(both)(primals, given)
         if not is_linearized:
             is_reverse_only = any(map(jax_internals.is_custom_vjp_tangent, all_equations(closed)))
-            if is_reverse_only or (self.fuses and has_dots(all_equations(closed))):
+            # Forward mode takes functions that cannot be linearized, and has only one pass.
+            is_for_grad = self.fuses and any(map(jax_internals.is_being_linearized, given))
+            if is_reverse_only or (is_for_grad and has_dots(all_equations(closed))):
                 return self._in_two_passes(primals, perturbed, given, is_reverse_only)
         results = interpret(_FOLDING, self.settings, closed, [*primals, *given], len(given))
         return results[: len(results) // 2], results[len(results) // 2 :]
@@ -191,16 +197,18 @@ class _Derivative:
             # An output that nobody differentiates may have a NaN derivative, or none at all.
             used = {i: ct for i, ct in zip(floats, cotangents, strict=True) if ct is not None}
 
-            def to_used_outputs(*tangents: Array) -> dict[int, Array]:
-                results = jax.tree.unflatten(tree, residuals)(*tangents)
-                return {i: results[i] for i in used}
+            def transposed(residuals: list[Array], cotangents: dict[int, Array]) -> Any:
+                def to_used_outputs(*tangents: Array) -> dict[int, Array]:
+                    results = jax.tree.unflatten(tree, residuals)(*tangents)
+                    return {i: results[i] for i in cotangents}
 
-            closed = jax.make_jaxpr(
-                lambda cts: jax.linear_transpose(to_used_outputs, *inputs)(cts)
-            )(used)
-            given = jax.tree.leaves(used)
-            run = run_rewritten if self.fuses else _fold
-            return run(self.settings.for_backward_rule(len(given)), closed, given)
+                return jax.linear_transpose(to_used_outputs, *inputs)(cotangents)
+
+            closed = jax.make_jaxpr(transposed)(residuals, used)
+            settings, given = self.settings.for_backward_rule(len(used)), (residuals, used)
+            return (run_rewritten if self.fuses else _fold)(
+                settings, closed, jax.tree.leaves(given)
+            )
 
         def forward(args: PullbackArgs) -> list[Array]:
             results = jax.tree.unflatten(tree, args.residuals)(*args.tangents)

@@ -20,7 +20,7 @@ from jax_fp8._src.primitives.dot import Dot, DotArgs
 # What may lie between a parameter and its quantization. A gather across devices may not, so that a
 # sharded weight stays sharded. The last four find a scale that spans its shards.
 _LIFTED = (having(Trait.VIEWS | Trait.IDLE | Trait.EPILOGUE) - {"sharding_constraint"}) | {
-    *("broadcast_in_dim", "concatenate"),
+    *("broadcast_in_dim", "concatenate", "split", "unstack"),
     *("pad", "reduce_max", "bitcast_convert_type", "pmax"),
 }
 _REPEATING = ("scan", "while", "remat2")

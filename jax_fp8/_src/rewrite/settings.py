@@ -80,6 +80,8 @@ class Settings:
     has_fp8_dots: Callable[[], bool] = lambda: False
     # Of the whole function's dots, under a recipe and for `explain`.
     roles: Mapping[Node, Role] = field(default_factory=dict, compare=False)
+    # What `where` has said of each, so that it is asked once.
+    answers: dict[Node, bool] = field(default_factory=dict, compare=False)
     # The names of the loops and calls around the present jaxpr.
     scope: str = ""
     # How often those run it.
@@ -98,7 +100,7 @@ class Settings:
     def for_graph(self, graph: Graph) -> "Settings":
         if self.casting is None:
             return self
-        return self.replace(roles=self.casting.roles_in(graph, self.scope))
+        return self.replace(roles=self.casting.roles_in(graph, self.scope), answers={})
 
     def for_rule_of(self, call: Node) -> "Settings":
         """For a call with a derivative rule, which is traced again by itself."""
