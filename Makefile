@@ -6,6 +6,7 @@ DEMO_VENV ?= $(VENV)-demo
 FRAMEWORKS_VENV ?= $(VENV)-frameworks
 FRAMEWORKS = torchax,keras
 LINT_VENV ?= $(VENV)-lint
+NIGHTLY_VENV ?= $(VENV)-nightly
 # Anything else to ask of pip, such as jax==0.10.2.
 PINS ?=
 DEMO_PINS ?= $(PINS)
@@ -21,14 +22,14 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi -type f)
 CXX_FILES = $(shell find ffi tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 
 .PHONY: setup peers demo check test test-newest test-all test-slow test-peers test-examples \
-  test-nightly test-frameworks test-libraries test-install wheel wheels lint format bench bench-engines docs
+  test-nightly test-frameworks test-libraries test-install test-commands wheel wheels lint format bench bench-engines docs
 # The environments share one build folder, so that the kernels are compiled once.
 .NOTPARALLEL:
 
 # $(call install,environment,extras,models,more for pip)
 define install
 @echo "Building jax_fp8 into $(1). The first time takes a few minutes."
-$(1)/bin/python -m pip install --quiet --upgrade "pip>=23.1"
+$(1)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
 $(1)/bin/python -m pip install --quiet --editable ".[$(2)]" $(4) \
   -Cbuild-dir=build/editable -Ccmake.define.JAX_FP8_MODELS=$(3)
 endef
@@ -76,11 +77,12 @@ test-newest: setup
 	  $(addprefix tests/primitives/test_,derivatives.py sharding.py platforms.py)
 
 # JAX_NIGHTLY_INDEX is the package index that JAX's installation page gives for nightly builds.
-test-nightly: setup
-	$(PYTHON) -m pip install --quiet --upgrade --pre jax jaxlib \
+test-nightly:
+	$(MAKE) setup VENV=$(NIGHTLY_VENV) MODELS=OFF
+	$(NIGHTLY_VENV)/bin/python -m pip install --quiet --upgrade --pre jax jaxlib \
 	  --index-url "$${JAX_NIGHTLY_INDEX:?set it to the package index of the nightly builds of JAX}"
-	$(PYTHON) -c 'import jax; assert "dev" in jax.__version__, jax.__version__'
-	$(MAKE) test-newest
+	$(NIGHTLY_VENV)/bin/python -c 'import jax; assert "dev" in jax.__version__, jax.__version__'
+	$(MAKE) test-newest VENV=$(NIGHTLY_VENV)
 
 # What `test` leaves out.
 test-all: test-slow test-peers test-examples test-native test-gpu-compile test-gpu-headers
@@ -117,8 +119,8 @@ test-libraries: setup
 wheel: | $(VENV)/bin/python
 	$(PYTHON) -m pip install --quiet --upgrade "pip>=25.1"
 	$(PYTHON) -m pip install --quiet --group release
-	rm -rf build/wheel dist
-	$(PYTHON) -m build --wheel --outdir build/wheel
+	rm -rf build/wheel
+	$(PYTHON) -m build --outdir build/wheel
 	auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # On Linux it needs Docker.
@@ -127,7 +129,10 @@ wheels: | $(VENV)/bin/python
 	$(PYTHON) -m cibuildwheel --output-dir dist
 
 test-install: setup wheel
-	$(PYTEST) --dist=loadgroup -m install tests/package
+	$(PYTEST) -m install tests/package/test_install.py
+
+test-commands: setup
+	$(PYTHON) -m pytest -q -m install tests/package/test_commands.py
 
 $(LINT_VENV)/.lint: pyproject.toml | $(LINT_VENV)/bin/python
 	$(LINT_VENV)/bin/python -m pip install --quiet --upgrade "pip>=25.1"
@@ -163,7 +168,7 @@ $(OPENVINO_VENV)/.exporter:
 
 # Without those flags, GCC 12 miscompiles llama.cpp's AMX code.
 bench-engines: peers $(OPENVINO_VENV)/.exporter
-	CXXFLAGS="-fno-tree-dse -fno-dse" $(PYTHON) -m pip install --quiet llama-cpp-python gguf openvino
+	CXXFLAGS="-fno-tree-dse -fno-dse" $(PYTHON) -m pip install --quiet --group engines
 	$(PYTHON) -m pip uninstall --quiet --yes openvino-telemetry
 	OPENVINO_PYTHON=$(OPENVINO_VENV)/bin/python JAX_PLATFORMS=cpu $(PYTHON) -m benchmarks.models
 

@@ -169,6 +169,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"{weights.label}, at the CPU level {_native.cpu_level()}")
+    print("Speed is against the fastest stock form. FP8's rows name the dtype of the activations.")
     stock = float("inf")
     for stacked in (False, True):
         stock = compare(weights, stacked, options.tokens, options.rounds, stock)

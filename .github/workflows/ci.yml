@@ -30,8 +30,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {os: ubuntu-24.04, python: "3.11", pins: jax==0.10.2 jaxlib==0.10.2, more: test-all}
-          - {os: ubuntu-24.04, python: "3.13", more: test-libraries test-install}
+          - {os: ubuntu-24.04, python: "3.11", pins: jax==0.10.2 jaxlib==0.10.2, more: test-slow test-native test-gpu-compile}
+          - {os: ubuntu-24.04, python: "3.13", more: test-libraries test-install test-commands}
+          - {os: ubuntu-24.04, python: "3.12", more: test-examples test-peers}
           - {os: ubuntu-24.04-arm, python: "3.13", more: test-slow test-native}
           - {os: macos-15, python: "3.13"}
     runs-on: ${{ matrix.os }}
@@ -64,6 +65,7 @@ jobs:
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
     runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

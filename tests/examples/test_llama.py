@@ -124,10 +124,10 @@ def test_generated_text(checkpoint, capsys):
     with launches() as seen:
         llama.main(arguments)
     assert len(capsys.readouterr().out.split()) == len(words)
-    # Each step writes the codes and the scales of each layer's keys and values. Two warm up.
+    # Each step writes each layer's keys and values, in a call each. Two warm up.
     # Finding the offsets takes two more, which end before the last values.
-    writes = 4 * model.config.num_hidden_layers
-    assert seen["write"] == (2 + 6) * writes + 2 * (writes - 2)
+    writes = 2 * model.config.num_hidden_layers
+    assert seen["write"] == (2 + 6) * writes + 2 * (writes - 1)
 
 
 @pytest.mark.parametrize(

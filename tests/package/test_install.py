@@ -1,29 +1,16 @@
-"""Each way to install, and each command in the README and the manual: `make test-install`."""
+"""Each way to install, outside the checkout: `make test-install`."""
 
 import functools
 import os
-import re
-import shlex
 import shutil
-import subprocess
 import sys
 import venv
 
 import pytest
 
-from examples import gpt2
-from tests.support.manual import PAGES, ROOT, blocks, python_blocks
-from tests.support.tiny_models import write_chat_model, write_gpt2
+from tests.support.manual import ROOT, python_blocks, run
 
 pytestmark = pytest.mark.install
-
-COMMAND = re.compile(r"(\w+=\S+ )*(pip|python|pytest|make) \S.*")
-
-
-def run(*command, cwd, env=None):
-    process = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-    assert process.returncode == 0, process.stdout + process.stderr
-    return process.stdout
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
@@ -31,7 +18,8 @@ def test_install(kind, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
     python, source, env = tmp_path / "env/bin/python", f"git+{ROOT.as_uri()}", dict(os.environ)
     if kind == "wheel":
-        (source,) = ROOT.glob("dist/*manylinux*.whl")  # From `make wheel`.
+        # The one that `make wheel` has just repaired.
+        source = max(ROOT.glob("dist/*manylinux*.whl"), key=os.path.getmtime)
         env["PATH"] = str(python.parent)
         assert not any(shutil.which(name, path=env["PATH"]) for name in ("cc", "c++", "cmake"))
     elif kind == "sdist":
@@ -43,80 +31,3 @@ def test_install(kind, tmp_path):
     assert "stream_nk ok" in in_env("-m", "jax_fp8")
     assert "dots fused" in in_env("-c", python_blocks(ROOT / "README.md")[0])
     assert list(tmp_path.glob("env/lib/*/site-packages/jax_fp8/py.typed"))
-
-
-def commands():
-    """Every line of a shell block and every command in backticks, less comments and [options]."""
-    found = []
-    for page in PAGES:
-        found += (line for block in blocks(page, "sh") for line in block.splitlines())
-        prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
-        found += filter(COMMAND.fullmatch, re.findall(r"`([^`]+)`", prose))
-    return list(dict.fromkeys(re.sub(r" +#.*| \[-.*]", "", each) for each in found if each))
-
-
-INSTALLS = [each for each in commands() if each.startswith("pip install")]
-OTHERS = [each for each in commands() if each not in INSTALLS]
-
-
-def fill_hub_cache(cache):
-    """Tiny models stand in for those that the commands name, so nothing is downloaded."""
-    writers = dict.fromkeys(
-        re.findall(r"examples\.llama (\S+)", "\n".join(OTHERS)), write_chat_model
-    )
-    for name, write in (writers | {gpt2.MODEL: write_gpt2}).items():
-        root, commit = cache / f"models--{name.replace('/', '--')}", "0" * 40
-        (root / "snapshots" / commit).mkdir(parents=True)
-        (root / "refs").mkdir()
-        (root / "refs" / "main").write_text(commit)
-        write(root / "snapshots" / commit)
-
-
-@pytest.fixture(scope="module")
-def shell(tmp_path_factory):
-    """Runs a line in a fresh clone, with a fresh environment active, after each install."""
-    home = tmp_path_factory.mktemp("user")
-    for name in run("git", "ls-files", cwd=ROOT).splitlines():
-        (home / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, home / "clone" / name)
-    venv.create(home / "env", with_pip=True)
-    fill_hub_cache(home / "hub")
-    env = {key: os.environ[key] for key in os.environ if not key.startswith(("MAKE", "PYTHON"))}
-    env |= {"PATH": f"{home / 'env/bin'}{os.pathsep}{env['PATH']}", "JAX_PLATFORMS": "cpu"}
-    env |= {"HF_HUB_CACHE": str(home / "hub"), "HF_HUB_OFFLINE": "1"}
-    env["SKBUILD_BUILD_DIR"] = str(home / "build")  # So that the kernels are compiled once.
-
-    def typed(line):
-        options = {"cwd": home / "clone", "env": env, "input": "Hello\n", "text": True}
-        process = subprocess.run(line, shell=True, capture_output=True, **options)
-        return process.returncode, process.stdout + process.stderr
-
-    for line in INSTALLS:
-        # NVIDIA's libraries are gigabytes, so pip only resolves those.
-        status, output = typed(f"{line} --dry-run" if "cuda" in line else line)
-        assert status == 0 and "does not provide the extra" not in output, f"{line}\n{output}"
-    return typed
-
-
-def test_the_commands_are_found():
-    assert "pip install ." in INSTALLS and {"make demo", "python -m jax_fp8 tune"} <= set(OTHERS)
-
-
-@pytest.mark.xdist_group("one clone")
-@pytest.mark.parametrize("line", OTHERS)
-def test_command(shell, line):
-    """As typed, but the suites and benchmarks are only looked up, and training is cut short."""
-    program = next(word for word in shlex.split(line) if "=" not in word)
-    if program == "pytest":  # A contributor has the tests' own environment.
-        run("sh", "-c", f"{shlex.quote(sys.executable)} -m {line} --collect-only", cwd=ROOT)
-    elif program == "make" and line != "make demo":
-        status, output = shell(f"{line} --dry-run")
-        assert status == 0, output
-        for names in re.findall(r"for name in (.*?); do .* -m benchmarks", output):
-            assert all((ROOT / f"benchmarks/{name}.py").exists() for name in names.split())
-    elif line.endswith("jax_fp8 tune"):
-        status, output = shell(line)
-        assert status == 1 and output.startswith("tune failed: JAX has no CUDA GPU"), output
-    else:
-        status, output = shell(f"{line} --steps 2" if "examples.train" in line else line)
-        assert status == 0 and "Traceback" not in output, output
