@@ -1,6 +1,7 @@
 """The two Llama-style models that engines are compared on, and the example's JAX code as one."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -53,33 +54,61 @@ def _transposed(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x if "embed_tokens" in name else x.T for name, x in params.items()}
 
 
+def _stacked(params: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """Each kind of weight as one array, under a name with `{}` for its layer."""
+    kinds = {re.sub(r"\.\d+\.", ".{}.", name) for name in params}
+    return {
+        kind: np.stack([params[kind.format(i)] for i in range(layers)])
+        if "{}" in kind
+        else params[kind]
+        for kind in kinds
+    }
+
+
+def _unstacked(params: Mapping[str, Any]) -> dict[str, Any]:
+    layers = {k.format(i): x[i] for k, x in params.items() if "{}" in k for i in range(len(x))}
+    return {**params, **layers}
+
+
 class InJax:
     """Stock JAX, or with `quantized` the same function on "e3m4" weights and an FP8 cache.
 
-    With `k_first`, weights are [K, N]. XLA then decodes faster, and prefills more slowly.
+    With `k_first`, weights are [K, N]. XLA then decodes faster, and prefills more slowly. With
+    `stacked`, the layers' weights and caches are stacks, so JAX has few arrays to dispatch.
     """
 
     def __init__(
-        self, llama: Llama, dtype: Any, quantized: bool = False, k_first: bool = False
+        self,
+        llama: Llama,
+        dtype: Any,
+        quantized: bool = False,
+        k_first: bool = False,
+        stacked: bool = False,
     ) -> None:
         self.config, self.dtype = llama_model.Config.from_json(llama.settings), dtype
+        self.k_first, self.stacked = k_first, stacked
         tensors = _transposed(llama.tensors) if k_first else llama.tensors
+        tensors = _stacked(tensors, self.config.layers) if stacked else tensors
         self.params = {name: jnp.asarray(x, dtype) for name, x in tensors.items()}
-        self.cache8 = None
-
-        def forward(params: Any, *args: Any) -> Any:
-            params = _transposed(params) if k_first else params
-            return llama_model.forward(self.config, params, *args, only_last=True)
-
-        self.forward, self.step = forward, functools.cache(self._step)
+        self.cache8, self.step = None, functools.cache(self._step)
         if quantized:
-            cache = llama_model.empty_cache(self.config, 8, dtype)
+            cache = self.empty_cache(8)
             inputs = llama.tokens[:1], 0, cache
-            self.params = fp8.quantize_params(forward, self.params, *inputs, recipe="e3m4")
-            self.cache8 = fp8.quantize_cache(cache, forward, self.params, *inputs)
+            self.params = fp8.quantize_params(self.forward, self.params, *inputs, recipe="e3m4")
+            self.cache8 = fp8.quantize_cache(cache, self.forward, self.params, *inputs)
+
+    def forward(self, params: Any, tokens: Any, start: Any, cache: Any) -> Any:
+        if self.stacked:
+            params, cache = _unstacked(params), list(zip(*cache, strict=True))
+        params = _transposed(params) if self.k_first else params
+        logits, cache = llama_model.forward(self.config, params, tokens, start, cache, True)
+        return logits, self._as_held(cache)
+
+    def _as_held(self, cache: Any) -> Any:
+        return tuple(map(jnp.stack, zip(*cache, strict=True))) if self.stacked else cache
 
     def empty_cache(self, slots: int) -> Any:
-        cache = llama_model.empty_cache(self.config, slots, self.dtype)
+        cache = self._as_held(llama_model.empty_cache(self.config, slots, self.dtype))
         return cache if self.cache8 is None else fp8.quantize_cache_like(cache, self.cache8)
 
     def _step(self, sequences: int) -> Any:

@@ -21,6 +21,7 @@ from benchmarks.results import report
 from benchmarks.timing import interleaved
 
 OURS = "jax_fp8, bf16", "jax_fp8, f32"
+STACKED = "jax_fp8, bf16, stacked"
 LLAMA_CPP, OPENVINO, STOCK = "llama.cpp Q8_0", "OpenVINO int8", "stock JAX f32"
 RIVALS = LLAMA_CPP, OPENVINO, STOCK
 SEQUENCES, SCORED_TOKENS = 16, 128
@@ -40,6 +41,7 @@ def engines_for(llama: Llama, folder: Path) -> Engines:
     return {
         (OURS[0], ""): InJax(llama, jnp.bfloat16, quantized=True),
         (OURS[1], ""): InJax(llama, jnp.float32, quantized=True),
+        (STACKED, ""): InJax(llama, jnp.bfloat16, quantized=True, stacked=True),
         (LLAMA_CPP, "plain"): llama_cpp_peer.Peer(gguf, threads, flash_attention=False),
         (LLAMA_CPP, "flash"): llama_cpp_peer.Peer(gguf, threads, flash_attention=True),
         (OPENVINO, ""): openvino_peer.Peer(openvino, threads),
@@ -54,25 +56,32 @@ def filled(session: Session, tokens: np.ndarray) -> Session:
     return session
 
 
+def advancing(session: Session, tokens: np.ndarray, held: int) -> Case:
+    places = itertools.count(held)
+    return lambda: session(tokens[(at := next(places)) :][:1], at)
+
+
 def decoding(engines: Engines, tokens: np.ndarray, held: int) -> dict[Any, Case]:
-    """The same token at the same place, over and over, which OpenVINO cannot do."""
-    return {
-        key: functools.partial(
-            filled(engine.session(held + min(held, 256)), tokens[:held]), tokens[held:][:1], held
-        )
-        for key, engine in engines.items()
-        if key[0] != OPENVINO and key[1] != "[N, K]"
-    }
+    """The same token at the same place, over and over. OpenVINO can only go on to the next."""
+
+    def case(name: str, engine: Any) -> Case:
+        session = filled(engine.session(held + min(held, 256)), tokens[:held])
+        if name == OPENVINO:
+            return advancing(session, tokens, held)
+        return functools.partial(session, tokens[held:][:1], held)
+
+    return {key: case(key[0], engine) for key, engine in engines.items() if key[1] != "[N, K]"}
 
 
 def decoding_together(engines: Engines, tokens: np.ndarray) -> dict[Any, Case]:
     """From 256 tokens on."""
 
     def case(engine: Any) -> Case:
-        session, places = filled(engine.session(512, SEQUENCES), tokens[:256]), itertools.count(256)
-        return lambda: session(tokens[(at := next(places)) :][:1], at)
+        return advancing(filled(engine.session(512, SEQUENCES), tokens[:256]), tokens, 256)
 
-    return {key: case(engine) for key, engine in engines.items() if key[0] in (*OURS, OPENVINO)}
+    return {
+        key: case(engine) for key, engine in engines.items() if key[0] in (*OURS, STACKED, OPENVINO)
+    }
 
 
 def prefill(engines: Engines, tokens: np.ndarray) -> dict[Any, Case]:
@@ -94,7 +103,7 @@ def row(name: str, count: int, cases: Mapping[Any, Case], **options: Any) -> lis
         rates[engine] = max(count / seconds, rates.get(engine, 0))
     ours = max(rates[each] for each in OURS)
     speed = ours / max(rates.get(each, 0) for each in RIVALS)
-    return [name, *(rates.get(each, "") for each in (*OURS, *RIVALS)), speed]
+    return [name, *(rates.get(each, "") for each in (*OURS, STACKED, *RIVALS)), speed]
 
 
 def divergences(engines: Engines, tokens: np.ndarray) -> list[Any]:
@@ -106,7 +115,7 @@ def divergences(engines: Engines, tokens: np.ndarray) -> list[Any]:
         return scipy.special.log_softmax(np.array(logits), -1)
 
     exact = log_probabilities((STOCK, "[K, N]"))
-    keys = (OURS[0], ""), (OURS[1], ""), (LLAMA_CPP, "flash"), (OPENVINO, "")
+    keys = (OURS[0], ""), (OURS[1], ""), (STACKED, ""), (LLAMA_CPP, "flash"), (OPENVINO, "")
     found = [(np.exp(exact) * (exact - log_probabilities(key))).sum(-1).mean() for key in keys]
     return ["KL from stock f32", *map(float, found), 0, ""]
 
@@ -129,7 +138,7 @@ def measure(name: str, llama: Llama, folder: Path) -> None:
         row("Prefill of 2048", 2048, prefill(engines, tokens[:2048]), rounds=3, patience=10),
         divergences(engines, tokens),
     ]
-    headings = "Case", *OURS, *RIVALS, "Our faster against the fastest rival"
+    headings = "Case", *OURS, STACKED, *RIVALS, "Our speed, unstacked"
     report(f"models.{name}", f"{llama.name}, in tokens a second", headings, rows)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.results import FOLDER, as_markdown
@@ -44,27 +45,27 @@ def with_tables(page: str) -> str:
     return _BLOCK.sub(filled, page)
 
 
-def plot_sweeps(path: Path) -> None:
-    sweeps = list(tables("sweep.*"))
-    rows = -(-len(sweeps) // 2)
-    figure = Figure(figsize=(10, 3.3 * rows), layout="constrained")
-    for i, table in enumerate(sweeps):
-        panel = figure.add_subplot(rows, 2, i + 1)
-        counts, *columns = zip(*table["rows"], strict=True)
-        for name, times in zip(table["headings"][1:], columns, strict=True):
-            panel.loglog(counts, times, "-" if name.startswith("jax_fp8") else "--", label=name)
-        panel.set_title("{title}\n{machine}".format_map(table), fontsize="medium")
-        panel.set_xticks([4**i for i in range(6)], [str(4**i) for i in range(6)])
-        panel.grid(alpha=0.3)
-    figure.supxlabel("Rows of bf16 activations; lower is faster", fontsize="medium")
-    figure.axes[0].legend(fontsize="x-small")
+def plot_models(path: Path) -> None:
+    """Each engine's speed in each case, as a share of the fastest one's."""
+    models = list(tables("models.*"))
+    figure = Figure(figsize=(9, 0.6 + 2.6 * len(models)), layout="constrained")
+    for panel, table in zip(figure.subplots(len(models), squeeze=False).flat, models, strict=True):
+        engines, cases = table["headings"][1:-1], [row for row in table["rows"] if row[-1]]
+        rates = np.array([[x or np.nan for x in row[1:-1]] for row in cases])
+        shares, width = rates / np.nanmax(rates, 1, keepdims=True), 0.8 / len(engines)
+        for i, engine in enumerate(engines):
+            panel.bar(np.arange(len(cases)) + i * width - 0.4, shares[:, i], width, label=engine)
+        panel.set_xticks(np.arange(len(cases)) - width / 2, [row[0] for row in cases], size="small")
+        panel.set_title(f"{table['title'].partition(',')[0]} on {table['machine']}", size="medium")
+        panel.set_ylabel("Share of the fastest")
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(path, dpi=85)
 
 
 def main() -> None:
     for page in PAGES:
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
-    plot_sweeps(ROOT / "docs/sweep.png")
+    plot_models(ROOT / "docs/models.png")
 
 
 if __name__ == "__main__":

@@ -18,18 +18,23 @@ SIZE = 8192
 Timed = tuple[Callable[..., Any], Any]
 
 
+def first_values(result: Any) -> np.ndarray:
+    """Of a quantized result, its codes."""
+    if isinstance(result, fp8.Fp8Array):
+        result = result.data
+    return np.float32(np.ravel(jax.tree.leaves(result)[0])[:4096])
+
+
 def row(name: str, own: Timed, floor: Timed, stock: Timed) -> tuple[Any, ...]:
     pairs = {"own": own, "floor": floor, "stock": stock}
     jitted = {key: jax.jit(function) for key, (function, _) in pairs.items()}
-    mine, theirs = (
-        np.asarray(jax.tree.leaves(jitted[key](pairs[key][1]))[0][..., None], np.float32)
-        for key in ("own", "stock")
-    )
+    mine, theirs = (first_values(jitted[key](pairs[key][1])) for key in ("own", "stock"))
     # Stock XLA divides where we multiply and sums in another order: an FP8 step apart at most.
-    np.testing.assert_allclose(mine.ravel()[:4096], theirs.ravel()[:4096], rtol=0.13, atol=0.01)
+    np.testing.assert_allclose(mine, theirs, rtol=0.13, atol=0.01)
     results = {key: map(jitted[key], rotated(pairs[key][1], copy_jax)) for key in pairs}
     seconds = interleaved({key: each.__next__ for key, each in results.items()}, 5)
-    return name, *(seconds[key] * 1e3 for key in pairs), seconds["floor"] / seconds["own"]
+    speed = min(seconds["floor"], seconds["stock"]) / seconds["own"]
+    return name, *(seconds[key] * 1e3 for key in pairs), speed
 
 
 def reduction_row(kind: str, x: jax.Array, axis: int | None) -> tuple[Any, ...]:
@@ -61,7 +66,7 @@ def main() -> None:
     rows += [reduction_row(kind, codes, 1) for kind in ("min", "absmax", "sum")]
     rows += [reduction_row("sum", codes, 0), reduction_row("max", wide, 1)]
     rows += [reduction_row("max", codes.reshape(-1, 8), axis) for axis in (0, 1)]
-    headings = ("operation", "ms", "floor, ms", "stock XLA, ms", "speed against the floor")
+    headings = ("operation", "ms", "floor, ms", "stock XLA, ms", "speed against the faster")
     report(
         "reductions",
         "Reductions; the floor is XLA's max of the same bytes as integers",
