@@ -4,8 +4,11 @@ import re
 
 import pytest
 
+from benchmarks import publish
 from tests.support import run_python
 from tests.support.manual import PAGES, blocks, python_blocks
+
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
 
 
 def portable(text):
@@ -15,7 +18,9 @@ def portable(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*filter(python_blocks, PAGES)], ids=lambda page: f"{page.parent.name}/{page.name}"
+)
 def test_a_pages_code_runs_as_one_script(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\n".join(python_blocks(page)), "utf-8")
@@ -37,3 +42,20 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_the_tables_are_those_of_the_result_files(page):
+    text = page.read_text("utf-8")
+    assert "<!-- results:" in text and publish.with_tables(text) == text
+
+
+def test_a_table_replaces_what_stood_there():
+    page = publish.with_tables("A\n<!-- results: threads -->\nstale\n<!-- end -->\nB\n")
+    assert "stale" not in page and "| Threads in the pool |" in page and page.endswith("-->\nB\n")
+    with pytest.raises(ValueError, match="a table named nothing"):
+        publish.with_tables("<!-- results: nothing -->\n<!-- end -->\n")
+
+
+def test_the_guides_are_short():
+    assert 0 < sum(len(page.read_text("utf-8").split()) for page in GUIDES) < 6000

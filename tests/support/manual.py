@@ -1,6 +1,7 @@
-"""The manual's pages, and the code in them."""
+"""The manual's pages, the code in them, and a way to run their commands."""
 
 import re
+import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -13,3 +14,9 @@ def blocks(page, kind):
 
 def python_blocks(page):
     return blocks(page, "python")
+
+
+def run(*command, cwd, env=None):
+    process = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
