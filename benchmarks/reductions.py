@@ -22,7 +22,7 @@ def first_values(result: Any) -> np.ndarray:
     """Of a quantized result, its codes."""
     if isinstance(result, fp8.Fp8Array):
         result = result.data
-    return np.float32(np.ravel(jax.tree.leaves(result)[0])[:4096])
+    return np.ravel(jax.tree.leaves(result)[0])[:4096].astype(np.float32)
 
 
 def row(name: str, own: Timed, floor: Timed, stock: Timed) -> tuple[Any, ...]:

@@ -167,7 +167,8 @@ def _taken_from(makers: Makers, var: Var) -> tuple[Var, Place] | None:
         return None
     cut, axes = makers.get(node.inputs[0]), node.params["dimensions"]
     if cut and cut.name == "transpose" and _moves_only(cut, axes):
-        cut, axes = makers.get(cut.inputs[0]), permuted(cut.params["permutation"], axes)
+        axes = permuted(cut.params["permutation"], axes)
+        cut = makers.get(cut.inputs[0])
     if cut is None or cut.name != "slice" or is_strided(cut):
         return None
     stack = cut.inputs[0]
