@@ -1,5 +1,3 @@
-import gc
-
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,13 +34,6 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if unasked & {mark.name for mark in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def frozen_heap():
-    """JAX's caches grow to millions of objects, which each full collection would visit again."""
-    gc.collect()
-    gc.freeze()
 
 
 def _levels():

@@ -118,10 +118,17 @@ def test_debugging_modes_raise_their_own_error(mode, outside, product):
             function(x, w)
 
 
-def test_no_tracer_leaks():
+def rewrite_checking_leaks():
     with jax.checking_leaks():
         jax.jit(jax.grad(fp8.rewrite(lambda x, w: layer(x, w).sum())))(X, W)
         assert_allclose(jax.jit(fp8.rewrite(layer))(X, W), layer(X, f64(W)), atol=1e-5)
+    print("no leak")
+
+
+def test_no_tracer_leaks(pytestconfig):
+    """In a process of its own, since each check walks the heap that earlier tests have filled."""
+    program = f"import {__name__} as tests; tests.rewrite_checking_leaks()"
+    assert run_python("-c", program, cwd=pytestconfig.rootpath).stdout.strip() == "no leak"
 
 
 GSPMD = """
