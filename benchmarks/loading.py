@@ -24,6 +24,7 @@ BLOCK = (128, 128)
 SHARDS = 4
 # A layer of an 8B dense model, and an expert of a 30B mixture, which has far more tensors a byte.
 WEIGHT_SHAPES = {"dense": (12288, 4096), "experts": (768, 2048)}
+SLOWEST_RATIO = 2
 
 
 def checksum(*arrays: jax.Array | np.ndarray) -> list[int]:
@@ -58,7 +59,7 @@ def loader(folder: Path) -> Callable[[], object]:
 
 
 def measure(folder: Path, shape: tuple[int, int], size: int) -> tuple[list[float], bool]:
-    """A row of the table, and whether the peak is within the files and one more shard."""
+    """A row of the table, and whether time and memory are within their limits."""
     expected = write_checkpoint(folder, shape, size)
     if {name: checksum(q.data, q.scale) for name, q in fp8.load(folder).items()} != expected:
         raise AssertionError("load did not return the bytes that were written")
@@ -76,7 +77,7 @@ def measure(folder: Path, shape: tuple[int, int], size: int) -> tuple[list[float
     speed = min(seconds["read"], seconds["fromfile"]) / seconds["load"]
     peak = peak_growth(loader, folder)
     row = [2 * len(expected), sum(sizes) // MIB, *seconds.values(), speed, peak // MIB]
-    return row, peak <= sum(sizes) + max(sizes)
+    return row, speed >= 1 / SLOWEST_RATIO and peak <= sum(sizes) + max(sizes)
 
 
 def quantize_rows(name: str, array: jax.Array) -> fp8.Fp8Array:
@@ -169,7 +170,7 @@ def main() -> None:
         title = f"A weight of {WEIGHT_SHAPES['dense']}, by rows of f32"
         report("loading.four_bits", title, headings, measure_four_bits(Path(folder)))
     if misses:
-        sys.exit(f"over the limit on memory: {misses}")
+        sys.exit(f"over {SLOWEST_RATIO} times a read, or over the limit on memory: {misses}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ def test_every_layer_runs_on_the_kernels(stacked, dtype):
     with launches() as seen:
         model.generate(TOKENS[:1], 3)
     steps = 3 * SMALL.layers
-    seen.pop("quantize", 0)  # Of the empty cache. New vectors are quantized as they are written.
+    # Only the empty cache's arrays. New vectors are quantized as they are written.
+    assert seen.pop("quantize", 0) <= 2 * SMALL.layers
     assert seen.pop("rows") == 2 * steps + 3  # The norms.
     # The head, and the token's row of it.
     assert (seen.pop("stream_nk"), seen.pop("dequantize")) == (3, 3)
